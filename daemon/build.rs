@@ -1,0 +1,29 @@
+//! Builds the eBPF object that the binary embeds.
+
+use std::{env, path::Path};
+
+/// The programs, maps and globals that the daemon refers to by name.
+const EXPORTED_SYMBOLS: &[&str] = &[
+    "sluis_ingress",
+    "sluis_egress",
+    "sluis_xdp",
+    "sluis_idle_tc",
+    "sluis_idle_xdp",
+    "LAYOUT",
+    "WORDS",
+    "LINKS",
+    "RULES",
+    "BUCKETS",
+    "FLOW_TABLES",
+    "FRAGMENTS",
+    "COUNTERS",
+    "TOTALS",
+    "LICENSE",
+];
+
+fn main() -> anyhow::Result<()> {
+    println!("cargo::rerun-if-changed=../ebpf/core/src");
+    println!("cargo::rerun-if-changed=../ebpf/programs");
+    println!("cargo::rerun-if-changed=../Cargo.lock");
+    sluis_build::build_object(Path::new(&env::var("OUT_DIR")?), EXPORTED_SYMBOLS)
+}

@@ -1,0 +1,113 @@
+//! Turns one rule into the form that the data path reads.
+
+use bytemuck::Zeroable;
+use sluis_core::{
+    bucket::Profile,
+    clock::Clock,
+    flows::{Key, Keying},
+    meter::Algorithm,
+    size::{TOKENS_PER_PACKET, Unit},
+    tables::{self, ActionKind, Profiles, RuleKind},
+};
+
+use crate::{
+    policy::{
+        Rule, Treatment,
+        limit::{Action, KeyPart, Limit, Marker, Per, Refill, STANDARD_FRAME_BYTES},
+    },
+    units::{Rate, scale},
+};
+
+/// Both ids are `position`, and the clocks start at `start_ns`.
+pub fn compile_rule(rule: &Rule, position: u32, full_frame_bytes: u32, start_ns: u64) -> tables::Rule {
+    let blank =
+        tables::Rule { counters_id: position, buckets_id: position, observes: rule.observe, ..Zeroable::zeroed() };
+    let compiled = match &rule.treatment {
+        Treatment::Allow => tables::Rule { kind: RuleKind::Allow, conform: action(Action::Pass), ..blank },
+        Treatment::Deny => tables::Rule { kind: RuleKind::Deny, exceed: action(Action::Drop), ..blank },
+        Treatment::Limit(limit) => tables::Rule {
+            kind: RuleKind::Police,
+            overhead_bytes: limit.overhead_bytes,
+            algorithm: algorithm(limit.marker),
+            unit: limit.cir.unit,
+            is_color_aware: limit.color_aware,
+            has_total: limit.total().is_some(),
+            conform: action(limit.conform),
+            exceed: action(limit.exceed),
+            violate: action(limit.violate),
+            allowance_bps: allowance_bps(limit.cir),
+            profiles: profiles(limit, full_frame_bytes, start_ns),
+            keying: limit.per.as_ref().map(keying).unwrap_or_default(),
+            ..blank
+        },
+    };
+    if rule.restricts() { compiled } else { tables::Rule { allowance_bps: u64::MAX, ..compiled } }
+}
+
+fn algorithm(marker: Marker) -> Algorithm {
+    match marker {
+        Marker::TwoColor => Algorithm::TwoColor,
+        Marker::Rfc2697 => Algorithm::Rfc2697,
+        Marker::Rfc2698 { .. } => Algorithm::Rfc2698,
+        Marker::Rfc4115 { .. } => Algorithm::Rfc4115,
+    }
+}
+
+fn action(action: Action) -> tables::Action {
+    let (kind, value) = match action {
+        Action::Pass => (ActionKind::Pass, 0),
+        Action::Drop => (ActionKind::Drop, 0),
+        Action::Ecn => (ActionKind::Ecn, 0),
+        Action::Dscp(dscp) => (ActionKind::Dscp, dscp.into()),
+        Action::Mark(mark) => (ActionKind::Mark, mark),
+    };
+    tables::Action { kind, value }
+}
+
+fn allowance_bps(cir: Rate) -> u64 {
+    match cir.unit {
+        Unit::Bits => cir.tokens_per_s,
+        Unit::Packets => scale(cir.tokens_per_s, 8 * u64::from(STANDARD_FRAME_BYTES), TOKENS_PER_PACKET),
+    }
+}
+
+fn profiles(limit: &Limit, full_frame_bytes: u32, start_ns: u64) -> Profiles {
+    let bursts = limit.bursts(full_frame_bytes);
+    let profile = |rate: Option<Rate>, burst_tokens, lot_tokens| {
+        let lot_tokens = if limit.refill == Refill::Interval { lot_tokens } else { 0 };
+        Profile::new(Clock::new(start_ns, rate.map_or(0, |rate| rate.tokens_per_s), lot_tokens), burst_tokens)
+    };
+    Profiles {
+        committed: profile(Some(limit.cir), bursts.bc, bursts.bc),
+        second: match limit.marker {
+            Marker::Rfc2697 => profile(Some(limit.cir), bursts.bc + bursts.be, bursts.bc),
+            _ => profile(limit.be_rate(), bursts.be, bursts.be),
+        },
+        total: profile(limit.total(), bursts.total, bursts.total),
+    }
+}
+
+fn keying(per: &Per) -> Keying {
+    let has = |part| per.parts.contains(&part);
+    let ones_if = |condition: bool| if condition { u128::MAX } else { 0 };
+    let mask = |prefix_length: u8| {
+        let prefix = !u128::MAX.checked_shr(prefix_length.into()).unwrap_or(0);
+        let flow = ones_if(has(KeyPart::Flow));
+        let [vlan, inner_vlan] = [KeyPart::Vlan, KeyPart::InnerVlan].map(|part| ones_if(has(part)) as u16);
+        Key {
+            src: (flow | prefix & ones_if(has(KeyPart::Src))).into(),
+            dst: (flow | prefix & ones_if(has(KeyPart::Dst))).into(),
+            src_port: flow as u16,
+            dst_port: flow as u16,
+            protocol_and_vlans: Key::pack(flow as u8, vlan, inner_vlan),
+            ifindex: ones_if(has(KeyPart::Interface)) as u32,
+            mark: ones_if(has(KeyPart::Mark)) as u32,
+        }
+    };
+    let is_wide = per.parts.iter().any(|part| !matches!(part, KeyPart::Src | KeyPart::Dst));
+    Keying {
+        masks: [mask(96 + per.ipv4_prefix), mask(per.ipv6_prefix)],
+        slots: per.slots(),
+        cells_per_slot: if is_wide { 3 } else { 2 },
+    }
+}

@@ -1,0 +1,92 @@
+//! Which hooks a policy needs, and taking and giving up those hooks.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail};
+use sluis_core::tables::Direction;
+
+use super::Engine;
+use crate::{
+    compile::{runs_on, used_links},
+    interface::{Framing, Interface},
+    kernel::{
+        datapath::DataPath,
+        hooks::{self, Hook, HookKind, Hooks},
+    },
+    policy::{IngressHook, Policy, names},
+    problem::closest,
+};
+
+/// Each hook with the name of its interface.
+pub type WantedHooks = BTreeMap<Hook, String>;
+
+pub fn wanted_hooks(policy: &Policy, interfaces: &[Interface], tc_kind: HookKind) -> Result<WantedHooks> {
+    let mut wanted = WantedHooks::new();
+    for link @ (interface, direction) in used_links(policy, interfaces) {
+        let kind = match (direction, policy.options_for(&interface.name).ingress_hook) {
+            (Direction::Egress, _) | (_, IngressHook::Tc) => tc_kind,
+            (_, IngressHook::Xdp) => HookKind::Xdp,
+            (_, IngressHook::XdpGeneric) => HookKind::XdpGeneric,
+        };
+        for rule in policy.rules.iter().filter(|rule| kind.is_xdp() && runs_on(rule, link)) {
+            if let Some(obstacle) = rule.obstacle_at_xdp() {
+                bail!("rule {:?} cannot run on the XDP hook of {}: {obstacle}", rule.name, interface.name);
+            }
+        }
+        wanted.insert(Hook { ifindex: interface.index, direction, kind }, interface.name.clone());
+    }
+    Ok(wanted)
+}
+
+pub fn require_interface(name: &str, interfaces: &[Interface]) -> Result<()> {
+    match interfaces.iter().find(|interface| interface.name == name) {
+        Some(found) if found.framing == Framing::Unsupported => bail!("{name} carries neither Ethernet nor plain IP"),
+        Some(_) => Ok(()),
+        None => match closest(name, interfaces.iter().map(|interface| interface.name.as_str())) {
+            Some(similar) => bail!("there is no interface {name:?}; did you mean {similar:?}?"),
+            None => bail!("there is no interface {name:?}; `ip link` lists those that there are"),
+        },
+    }
+}
+
+impl Engine {
+    pub(super) fn hooks(&self) -> Hooks<'_> {
+        Hooks { netlink: &self.netlink, pins: &self.pins, filter_handle: self.record.filter_handle }
+    }
+
+    /// Puts a program that passes everything on `hook`. This is the step that can fail, or take
+    /// long; swapping the real program in later does neither.
+    pub(super) fn reserve(&mut self, hook: Hook, interface: &str, datapath: &mut DataPath) -> Result<()> {
+        let mut reserve = || {
+            if hook.kind == HookKind::Clsact && hooks::lacks_clsact(&self.netlink, hook.ifindex, hook.direction)? {
+                self.record.clsact_owned.insert(hook.ifindex);
+                self.save()?;
+                hooks::add_clsact(&self.netlink, hook.ifindex)?;
+            }
+            // An interface takes XDP in one mode at a time.
+            if hook.kind.is_xdp() {
+                let other_mode = if hook.kind == HookKind::Xdp { HookKind::XdpGeneric } else { HookKind::Xdp };
+                self.hooks().detach(Hook { kind: other_mode, ..hook })?;
+            }
+            datapath.load(hook.idle_program())?;
+            self.hooks().attach(hook, datapath.program_fd(hook.idle_program())?)
+        };
+        let direction = names::of(names::DIRECTIONS, hook.direction);
+        reserve().with_context(|| format!("cannot attach to {interface} ({direction}, {})", hook.kind))
+    }
+
+    /// Gives up every recorded hook that `keep` does not pick, and the qdiscs that were made for them.
+    pub(super) fn release_hooks(&mut self, keep: impl Fn(&Hook) -> bool) -> Result<()> {
+        for hook in self.record.hooks.clone().into_iter().filter(|hook| !keep(hook)) {
+            self.hooks().detach(hook).with_context(|| format!("cannot detach from interface {}", hook.ifindex))?;
+            self.record.hooks.remove(&hook);
+        }
+        for ifindex in self.record.clsact_owned.clone() {
+            if !self.record.hooks.iter().any(|hook| hook.ifindex == ifindex && hook.kind == HookKind::Clsact) {
+                hooks::remove_unused_clsact(&self.netlink, ifindex)?;
+                self.record.clsact_owned.remove(&ifindex);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,58 @@
+//! What this instance has in the kernel. It is saved before each change to the kernel, so that
+//! after a crash at any moment the next daemon can adopt all of it, or `sluis off` remove it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use sluis_core::{flows::Keying, hash::Seeds, size::Unit, tables::Profiles};
+
+use crate::{
+    kernel::{
+        hooks::Hook,
+        system::{self, Network},
+    },
+    state_dir::Saved,
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub network: Network,
+    pub seeds: Seeds,
+    pub filter_handle: u32,
+    pub rules: BTreeMap<String, Placement>,
+    /// Every hook that may hold a program of ours.
+    pub hooks: BTreeSet<Hook>,
+    /// The interfaces whose clsact qdisc we made.
+    pub clsact_owned: BTreeSet<u32>,
+}
+
+impl Saved for Record {
+    const FILE_NAME: &str = "kernel.json";
+    /// This also covers the layout of the pinned maps.
+    const FORMAT: u32 = 1;
+}
+
+impl Record {
+    pub fn new(network: Network) -> Result<Self> {
+        Ok(Self {
+            network,
+            seeds: system::random_seeds()?,
+            filter_handle: system::random_seeds()?.0[0][0] as u32,
+            rules: BTreeMap::new(),
+            hooks: BTreeSet::new(),
+            clsact_owned: BTreeSet::new(),
+        })
+    }
+}
+
+/// Where a rule's counters and buckets live, and how to read the buckets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placement {
+    pub counters_id: u32,
+    pub buckets_id: u32,
+    pub unit: Unit,
+    pub keying: Keying,
+    /// `None` while the rate is being changed: after a crash then, nobody knows which clock ran.
+    pub profiles: Option<Profiles>,
+}

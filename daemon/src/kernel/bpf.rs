@@ -1,0 +1,132 @@
+//! The `bpf` commands that aya does not offer in the form we need: links by interface index, which
+//! a rename cannot race, and many map updates for the price of one RCU grace period.
+
+use std::{
+    ffi::CString,
+    io, mem,
+    os::{
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::Path,
+};
+
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_link_info};
+
+/// A program's tie to a hook. It lasts while it is pinned or open.
+pub struct Link(OwnedFd);
+
+impl Link {
+    pub fn create(program: BorrowedFd, ifindex: u32, attach_type: bpf_attach_type, flags: u32) -> io::Result<Self> {
+        let mut request = blank();
+        request.link_create.__bindgen_anon_1.prog_fd = number(program);
+        request.link_create.__bindgen_anon_2.target_ifindex = ifindex;
+        request.link_create.attach_type = attach_type as u32;
+        request.link_create.flags = flags;
+        // SAFETY: the request holds no pointer, and the command returns a new descriptor.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_LINK_CREATE, &mut request)?) }))
+    }
+
+    pub fn from_pin(path: &Path) -> io::Result<Self> {
+        let path = CString::new(path.as_os_str().as_bytes())?;
+        let mut request = blank();
+        request.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+        // SAFETY: `path` outlives the call, and the command returns a new descriptor.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_OBJ_GET, &mut request)?) }))
+    }
+
+    pub fn pin(&self, path: &Path) -> io::Result<()> {
+        let path = CString::new(path.as_os_str().as_bytes())?;
+        let mut request = blank();
+        request.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+        request.__bindgen_anon_4.bpf_fd = self.number();
+        // SAFETY: `path` outlives the call.
+        unsafe { bpf(bpf_cmd::BPF_OBJ_PIN, &mut request) }.map(drop)
+    }
+
+    /// Atomic: each packet meets the old program or the new one.
+    pub fn switch_to(&self, program: BorrowedFd) -> io::Result<()> {
+        let mut request = blank();
+        request.link_update.link_fd = self.number();
+        request.link_update.__bindgen_anon_1.new_prog_fd = number(program);
+        // SAFETY: the request holds no pointer.
+        unsafe { bpf(bpf_cmd::BPF_LINK_UPDATE, &mut request) }.map(drop)
+    }
+
+    /// Takes effect at once; removing the pin alone would take effect some time later.
+    pub fn detach(&self) -> io::Result<()> {
+        let mut request = blank();
+        request.link_detach.link_fd = self.number();
+        // SAFETY: the request holds no pointer.
+        unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut request) }.map(drop)
+    }
+
+    /// False once someone has detached it, or its interface has gone.
+    pub fn is_attached(&self) -> io::Result<bool> {
+        // SAFETY: the struct holds only integers, for which zero is valid.
+        let mut info: bpf_link_info = unsafe { mem::zeroed() };
+        let mut request = blank();
+        request.info.bpf_fd = self.number();
+        request.info.info_len = size_of::<bpf_link_info>() as u32;
+        request.info.info = &raw mut info as u64;
+        // SAFETY: the kernel writes at most `info_len` bytes to `info`, which outlives the call.
+        // The details of both a TCX and an XDP link start with the interface index.
+        unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut request).map(|_| info.__bindgen_anon_1.xdp.ifindex != 0) }
+    }
+
+    fn number(&self) -> u32 {
+        self.0.as_raw_fd() as u32
+    }
+}
+
+/// Puts each map into the array of maps `outer`, at its index.
+pub fn insert_maps(outer: BorrowedFd, maps: &[(u32, BorrowedFd)]) -> io::Result<()> {
+    let (indexes, descriptors): (Vec<u32>, Vec<u32>) = maps.iter().map(|&(index, map)| (index, number(map))).unzip();
+    let mut request = blank();
+    request.batch.map_fd = number(outer);
+    request.batch.keys = indexes.as_ptr() as u64;
+    request.batch.values = descriptors.as_ptr() as u64;
+    request.batch.count = maps.len() as u32;
+    // SAFETY: both vectors hold `count` four-byte items, as the map's keys and values are, and outlive the call.
+    unsafe { bpf(bpf_cmd::BPF_MAP_UPDATE_BATCH, &mut request) }.map(drop)
+}
+
+/// Empties one place in the array of maps `outer`.
+pub fn remove_map(outer: BorrowedFd, index: u32) -> io::Result<()> {
+    let mut request = blank();
+    request.__bindgen_anon_2.map_fd = number(outer);
+    request.__bindgen_anon_2.key = &raw const index as u64;
+    // SAFETY: the key is four bytes, as the map's are, and outlives the call.
+    unsafe { bpf(bpf_cmd::BPF_MAP_DELETE_ELEM, &mut request) }.map(drop)
+}
+
+/// The id of the map at `index` in the array of maps `outer`.
+pub fn map_id_at(outer: BorrowedFd, index: u32) -> io::Result<u32> {
+    let mut id = 0u32;
+    let mut request = blank();
+    request.__bindgen_anon_2.map_fd = number(outer);
+    request.__bindgen_anon_2.key = &raw const index as u64;
+    request.__bindgen_anon_2.__bindgen_anon_1.value = &raw mut id as u64;
+    // SAFETY: key and value are four bytes, as the map's are, and outlive the call.
+    unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_ELEM, &mut request) }.map(|_| id)
+}
+
+fn number(descriptor: BorrowedFd) -> u32 {
+    descriptor.as_raw_fd() as u32
+}
+
+fn blank() -> bpf_attr {
+    // SAFETY: the union holds only integers, for which zero is valid.
+    unsafe { mem::zeroed() }
+}
+
+/// # Safety
+///
+/// Every address in `request` must be valid for what `command` does with it.
+unsafe fn bpf(command: bpf_cmd, request: &mut bpf_attr) -> io::Result<i32> {
+    // SAFETY: the size is that of `request`, and the caller vouches for the addresses in it.
+    match unsafe { libc::syscall(libc::SYS_bpf, command as libc::c_int, &raw mut *request, size_of::<bpf_attr>()) } {
+        -1 => Err(io::Error::last_os_error()),
+        result => Ok(result as i32),
+    }
+}

@@ -1,0 +1,182 @@
+//! One compiled policy in the kernel: its programs, its own tables, and the maps that it shares
+//! with the policies before and after it.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    path::Path,
+};
+
+use anyhow::{Context, Result, bail};
+use aya::{
+    Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned,
+    maps::{Array, IterableMap, Map, MapData, PerCpuArray, PerCpuValues},
+    programs::{Program, ProgramError},
+};
+use aya_obj::generated::{BPF_F_INNER_MAP, BPF_F_MMAPABLE};
+use bytemuck::Pod;
+use sluis_core::{
+    counters::{RuleCounters, Totals},
+    flows::Cell,
+    tables::{Rule, RuleState, VIRTUAL_CLOCK_WORD},
+};
+
+use super::{bpf, mapped::Mapped};
+use crate::compile::Compiled;
+
+static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sluis.bpf.o"));
+
+/// The maps that outlive a policy.
+const SHARED_MAPS: [&str; 5] = ["BUCKETS", "FLOW_TABLES", "FRAGMENTS", "COUNTERS", "TOTALS"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProgramKind {
+    TcIngress,
+    TcEgress,
+    Xdp,
+    IdleTc,
+    IdleXdp,
+}
+
+impl ProgramKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::TcIngress => "sluis_ingress",
+            Self::TcEgress => "sluis_egress",
+            Self::Xdp => "sluis_xdp",
+            Self::IdleTc => "sluis_idle_tc",
+            Self::IdleXdp => "sluis_idle_xdp",
+        }
+    }
+}
+
+/// Lets aya copy a plain struct to and from a map.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Plain<T>(T);
+
+// SAFETY: aya asks for a type that any bytes are valid for, which is what `bytemuck::Pod` promises.
+unsafe impl<T: Pod> aya::Pod for Plain<T> {}
+
+pub struct DataPath(Ebpf);
+
+impl DataPath {
+    /// Creates the policy's tables. The shared maps are taken from `pins`, or are made and pinned
+    /// there. No program is loaded yet.
+    pub fn new(compiled: &Compiled, pins: Option<&Path>) -> Result<Self> {
+        let mut loader = EbpfLoader::new();
+        loader
+            .btf(None)
+            .verifier_log_level(VerifierLogLevel::STATS)
+            .override_global("LAYOUT", bytemuck::bytes_of(&compiled.layout), true)
+            .map_max_entries("WORDS", compiled.words.len() as u32)
+            .map_max_entries("LINKS", compiled.links.len().max(1) as u32)
+            .map_max_entries("RULES", compiled.rules.len().max(1) as u32);
+        for (name, folder) in SHARED_MAPS.into_iter().zip(pins.into_iter().cycle()) {
+            loader.map_pin_path(name, folder.join(name));
+        }
+        let datapath = Self(loader.load(OBJECT).context("the kernel refuses the BPF maps")?);
+        Mapped::new(datapath.map("WORDS")?)?.fill(&compiled.words);
+        Mapped::new(datapath.map("LINKS")?)?.fill(&compiled.links);
+        datapath.write_rules(&compiled.rules)?;
+        Ok(datapath)
+    }
+
+    /// Only until a program is attached: a packet could see a rule half written.
+    pub fn write_rules(&self, rules: &[Rule]) -> Result<()> {
+        Mapped::new(self.map("RULES")?)?.fill(rules);
+        Ok(())
+    }
+
+    /// Sets the time of programs that were compiled with a virtual clock.
+    pub fn set_virtual_time(&mut self, now_ns: u64) -> Result<()> {
+        let words = self.0.map_mut("WORDS").context("no map WORDS")?;
+        Ok(Array::try_from(words)?.set(VIRTUAL_CLOCK_WORD, now_ns, 0)?)
+    }
+
+    /// Verifies and loads the program, unless that has been done.
+    pub fn load(&mut self, kind: ProgramKind) -> Result<()> {
+        let loaded = match self.0.program_mut(kind.name()) {
+            Some(Program::SchedClassifier(program)) => program.load(),
+            Some(Program::Xdp(program)) => program.load(),
+            _ => bail!("no program {}", kind.name()),
+        };
+        match loaded {
+            Ok(()) | Err(ProgramError::AlreadyLoaded) => Ok(()),
+            Err(error) => Err(error).context("the kernel refuses the BPF program; sluis needs Linux 6.1 or later"),
+        }
+    }
+
+    pub fn program(&self, kind: ProgramKind) -> Result<&Program> {
+        self.0.program(kind.name()).with_context(|| format!("no program {}", kind.name()))
+    }
+
+    pub fn program_fd(&self, kind: ProgramKind) -> Result<BorrowedFd<'_>> {
+        Ok(self.program(kind)?.fd()?.as_fd())
+    }
+
+    pub fn rule_states(&self) -> Result<Mapped<RuleState>> {
+        Ok(Mapped::new(self.map("BUCKETS")?)?)
+    }
+
+    /// Makes an empty table for each pair of a `buckets_id` and a cell count.
+    pub fn create_flow_tables(&self, tables: &[(u32, u32)]) -> Result<()> {
+        // Each table of a batch holds a file descriptor open.
+        for batch in tables.chunks(256) {
+            let create =
+                |&(_, cells): &(u32, u32)| Array::<_, [u64; 4]>::create(cells, BPF_F_MMAPABLE | BPF_F_INNER_MAP);
+            let maps: Result<Vec<_>, _> = batch.iter().map(create).collect();
+            let maps = maps.context("the kernel has no memory for a flow table; lower `max-flows`")?;
+            let entries: Vec<_> = batch.iter().zip(&maps).map(|(&(id, _), map)| (id, map.map().fd().as_fd())).collect();
+            bpf::insert_maps(self.flow_tables()?, &entries).context("cannot install the flow tables")?;
+        }
+        Ok(())
+    }
+
+    pub fn flow_table(&self, buckets_id: u32) -> Result<Mapped<Cell>> {
+        let table = MapData::from_id(bpf::map_id_at(self.flow_tables()?, buckets_id)?)?;
+        Ok(Mapped::new(&table)?)
+    }
+
+    pub fn remove_flow_table(&self, buckets_id: u32) -> Result<()> {
+        Ok(bpf::remove_map(self.flow_tables()?, buckets_id)?)
+    }
+
+    pub fn counters(&self, counters_id: u32) -> Result<RuleCounters> {
+        self.sum_over_cpus("COUNTERS", counters_id)
+    }
+
+    pub fn totals(&self) -> Result<Totals> {
+        self.sum_over_cpus("TOTALS", 0)
+    }
+
+    pub fn clear_counters(&mut self, counters_ids: &[u32]) -> Result<()> {
+        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+        let mut counters = PerCpuArray::try_from(self.0.map_mut("COUNTERS").context("no map COUNTERS")?)?;
+        for &id in counters_ids {
+            counters.set(id, PerCpuValues::try_from(vec![Plain(RuleCounters::default()); cpus])?, 0)?;
+        }
+        Ok(())
+    }
+
+    /// `T` is made of `u64` counters.
+    fn sum_over_cpus<T: Pod>(&self, name: &str, index: u32) -> Result<T> {
+        let map = PerCpuArray::<_, Plain<T>>::try_from(self.0.map(name).with_context(|| format!("no map {name}"))?)?;
+        let mut sum = [T::zeroed()];
+        for Plain(one_cpu) in map.get(&index, 0)?.iter() {
+            let counts: &[u64] = bytemuck::cast_slice(std::slice::from_ref(one_cpu));
+            bytemuck::cast_slice_mut::<_, u64>(&mut sum).iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
+        }
+        Ok(sum[0])
+    }
+
+    fn flow_tables(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.map("FLOW_TABLES")?.fd().as_fd())
+    }
+
+    fn map(&self, name: &str) -> Result<&MapData> {
+        match self.0.map(name) {
+            Some(Map::Array(map) | Map::ArrayOfMaps(map)) => Ok(map),
+            _ => bail!("no map {name}"),
+        }
+    }
+}

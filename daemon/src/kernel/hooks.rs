@@ -1,0 +1,206 @@
+//! Puts programs on an interface's hooks, swaps them, and takes them off.
+
+use std::{
+    fmt, fs, io,
+    os::fd::{AsRawFd, BorrowedFd},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use aya::programs::{SchedClassifier, TcAttachType};
+use aya_obj::generated::{BPF_F_BEFORE, XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE, bpf_attach_type};
+use serde::{Deserialize, Serialize};
+use sluis_core::tables::Direction;
+
+use super::{
+    bpf::Link,
+    datapath::ProgramKind,
+    netlink::{Netlink, Payload},
+    tc::{self, Object, Position},
+};
+
+/// Filters run in rising order of priority, and the newest of one priority runs first.
+const FIRST_PRIORITY: u16 = 1;
+const TCA_BPF_FD: u16 = 6;
+const TCA_BPF_NAME: u16 = 7;
+const TCA_BPF_FLAGS: u16 = 8;
+const TCA_BPF_FLAG_ACT_DIRECT: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum HookKind {
+    Tcx,
+    Clsact,
+    Xdp,
+    XdpGeneric,
+}
+
+impl HookKind {
+    /// TCX came with Linux 6.6.
+    pub fn for_tc() -> Self {
+        if SchedClassifier::query_tcx("lo", TcAttachType::Ingress).is_ok() { Self::Tcx } else { Self::Clsact }
+    }
+
+    pub fn is_xdp(self) -> bool {
+        matches!(self, Self::Xdp | Self::XdpGeneric)
+    }
+}
+
+impl fmt::Display for HookKind {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Hook {
+    pub ifindex: u32,
+    pub direction: Direction,
+    pub kind: HookKind,
+}
+
+impl Hook {
+    pub fn program(self) -> ProgramKind {
+        match self.direction {
+            _ if self.kind.is_xdp() => ProgramKind::Xdp,
+            Direction::Ingress => ProgramKind::TcIngress,
+            Direction::Egress => ProgramKind::TcEgress,
+        }
+    }
+
+    pub fn idle_program(self) -> ProgramKind {
+        if self.kind.is_xdp() { ProgramKind::IdleXdp } else { ProgramKind::IdleTc }
+    }
+}
+
+/// The hooks of one instance of sluis.
+pub struct Hooks<'a> {
+    pub netlink: &'a Netlink,
+    pub pins: &'a Path,
+    /// Tells our clsact filters from those of another instance.
+    pub filter_handle: u32,
+}
+
+impl Hooks<'_> {
+    pub fn is_attached(&self, hook: Hook) -> bool {
+        match hook.kind {
+            HookKind::Clsact => filters(self.netlink, hook.ifindex, hook.direction)
+                .is_ok_and(|filters| filters.iter().any(|filter| filter.position == self.filter_position(hook))),
+            _ => Link::from_pin(&self.pin(hook)).and_then(|link| link.is_attached()).unwrap_or(false),
+        }
+    }
+
+    /// Ahead of every other program on the hook. A clsact hook needs [`add_clsact`] first.
+    pub fn attach(&self, hook: Hook, program: BorrowedFd) -> Result<()> {
+        let (attach_type, flags) = match (hook.kind, hook.direction) {
+            (HookKind::Clsact, _) => return self.put_filter(hook, program),
+            (HookKind::Tcx, Direction::Ingress) => (bpf_attach_type::BPF_TCX_INGRESS, BPF_F_BEFORE),
+            (HookKind::Tcx, Direction::Egress) => (bpf_attach_type::BPF_TCX_EGRESS, BPF_F_BEFORE),
+            (HookKind::Xdp, _) => (bpf_attach_type::BPF_XDP, XDP_FLAGS_DRV_MODE),
+            (HookKind::XdpGeneric, _) => (bpf_attach_type::BPF_XDP, XDP_FLAGS_SKB_MODE),
+        };
+        self.detach(hook)?;
+        let link =
+            Link::create(program, hook.ifindex, attach_type, flags).map_err(|error| explain(hook.kind, error))?;
+        link.pin(&self.pin(hook)).context("cannot pin the link")
+    }
+
+    /// Atomic: each packet meets the old program or the new one.
+    pub fn switch(&self, hook: Hook, program: BorrowedFd) -> Result<()> {
+        match hook.kind {
+            HookKind::Clsact => self.put_filter(hook, program),
+            _ => Ok(Link::from_pin(&self.pin(hook))?.switch_to(program)?),
+        }
+    }
+
+    /// Does nothing if we are not there.
+    pub fn detach(&self, hook: Hook) -> Result<()> {
+        if hook.kind == HookKind::Clsact {
+            if self.is_attached(hook) {
+                tc::delete(self.netlink, Object::Filter, self.filter_position(hook))?;
+            }
+        } else if let Ok(link) = Link::from_pin(&self.pin(hook)) {
+            link.detach()?;
+            fs::remove_file(self.pin(hook))?;
+        }
+        Ok(())
+    }
+
+    fn pin(&self, hook: Hook) -> PathBuf {
+        self.pins.join(format!("link-{}-{:?}-{}", hook.ifindex, hook.direction, hook.kind).to_lowercase())
+    }
+
+    fn filter_position(&self, hook: Hook) -> Position {
+        Position::new(hook.ifindex, filter_parent(hook.direction), self.filter_handle).at_priority(FIRST_PRIORITY)
+    }
+
+    fn put_filter(&self, hook: Hook, program: BorrowedFd) -> Result<()> {
+        let options = Payload::default()
+            .value(TCA_BPF_FD, program.as_raw_fd())
+            .text(TCA_BPF_NAME, "sluis")
+            .value(TCA_BPF_FLAGS, TCA_BPF_FLAG_ACT_DIRECT);
+        let position = self.filter_position(hook);
+        let Err(error) = tc::put(self.netlink, Object::Filter, position, "bpf", &options) else { return Ok(()) };
+        let is_rival = |filter: &tc::Found| {
+            filter.position.priority() == FIRST_PRIORITY
+                && (filter.kind != "bpf" || filter.position.info != position.info)
+        };
+        match filters(self.netlink, hook.ifindex, hook.direction)?.into_iter().find(is_rival) {
+            Some(rival) => {
+                bail!("a {} filter holds priority 1, which sluis needs to run first; move it to 2 or later", rival.kind)
+            }
+            None => Err(error.into()),
+        }
+    }
+}
+
+/// Whether the interface lacks a qdisc for filters in `direction`, and can be given one.
+pub fn lacks_clsact(netlink: &Netlink, ifindex: u32, direction: Direction) -> Result<bool> {
+    match tc::qdisc_at(netlink, ifindex, tc::CLSACT)? {
+        Some(qdisc) if qdisc.kind != "clsact" && direction == Direction::Egress => {
+            bail!("its `{}` qdisc has no egress hook and leaves no room for one; replace it with `clsact`", qdisc.kind)
+        }
+        found => Ok(found.is_none()),
+    }
+}
+
+pub fn add_clsact(netlink: &Netlink, ifindex: u32) -> io::Result<()> {
+    tc::add(netlink, Object::Qdisc, Position::new(ifindex, tc::CLSACT, 0xffff_0000), "clsact", &Payload::default())
+}
+
+/// Leaves it if someone has put a filter of their own on it since.
+pub fn remove_unused_clsact(netlink: &Netlink, ifindex: u32) -> io::Result<()> {
+    let is_unused = |direction| filters(netlink, ifindex, direction).map(|filters| filters.is_empty());
+    match tc::qdisc_at(netlink, ifindex, tc::CLSACT)? {
+        Some(qdisc) if qdisc.kind == "clsact" && is_unused(Direction::Ingress)? && is_unused(Direction::Egress)? => {
+            tc::delete(netlink, Object::Qdisc, Position::new(ifindex, tc::CLSACT, 0))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn filters(netlink: &Netlink, ifindex: u32, direction: Direction) -> io::Result<Vec<tc::Found>> {
+    tc::list(netlink, Object::Filter, ifindex, filter_parent(direction))
+}
+
+fn filter_parent(direction: Direction) -> u32 {
+    match direction {
+        Direction::Ingress => 0xffff_fff2,
+        Direction::Egress => 0xffff_fff3,
+    }
+}
+
+fn explain(kind: HookKind, error: io::Error) -> anyhow::Error {
+    match error.raw_os_error() {
+        Some(libc::EBUSY | libc::EEXIST) if kind.is_xdp() => {
+            anyhow!(r#"another XDP program is there, and XDP takes only one; set hook = "tc""#)
+        }
+        Some(libc::EOPNOTSUPP) if kind == HookKind::Xdp => {
+            anyhow!(r#"its driver does not support XDP; set hook = "tc" or "xdp-generic""#)
+        }
+        Some(libc::ERANGE | libc::EINVAL) if kind == HookKind::Xdp => {
+            anyhow!(r#"its driver refuses XDP at this MTU or queue count; set hook = "tc" or "xdp-generic""#)
+        }
+        _ => error.into(),
+    }
+}

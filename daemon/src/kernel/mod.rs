@@ -1,0 +1,11 @@
+//! The only code that talks to the kernel.
+
+mod bpf;
+pub mod bpffs;
+pub mod datapath;
+pub mod hooks;
+pub mod interfaces;
+pub mod mapped;
+pub mod netlink;
+pub mod system;
+pub mod tc;

@@ -1,0 +1,66 @@
+//! Clock, randomness, privilege and identity.
+
+use std::{
+    fs, io,
+    os::{fd::AsRawFd, unix::net::UnixDatagram},
+};
+
+use anyhow::{Result, ensure};
+use rustix::{
+    rand::{GetRandomFlags, getrandom},
+    thread::{CapabilitySet, capabilities},
+    time::{ClockId, clock_gettime},
+};
+use serde::{Deserialize, Serialize};
+use sluis_core::{clock::NS_PER_S, hash::Seeds};
+
+/// The clock that the programs read.
+pub fn now_ns() -> u64 {
+    let now = clock_gettime(ClockId::Monotonic);
+    now.tv_sec as u64 * NS_PER_S + now.tv_nsec as u64
+}
+
+pub fn random_seeds() -> io::Result<Seeds> {
+    let mut seeds: Seeds = bytemuck::Zeroable::zeroed();
+    getrandom(bytemuck::bytes_of_mut(&mut seeds), GetRandomFlags::empty())?;
+    // With odd factors, keys that differ in one word never collide.
+    Ok(Seeds(seeds.0.map(|pair| pair.map(|factor| factor | 1))))
+}
+
+pub fn require_privilege() -> Result<()> {
+    let needed = CapabilitySet::NET_ADMIN | CapabilitySet::SYS_ADMIN;
+    ensure!(
+        capabilities(None)?.effective.contains(needed),
+        "this needs root (CAP_NET_ADMIN and CAP_SYS_ADMIN), so run it with sudo"
+    );
+    Ok(())
+}
+
+/// One network namespace during one boot. Interface indexes and the clock mean nothing outside it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Network {
+    pub boot_id: String,
+    pub namespace_cookie: u64,
+}
+
+impl Network {
+    pub fn current() -> io::Result<Self> {
+        let socket = UnixDatagram::unbound()?;
+        let (mut cookie, mut length) = (0u64, size_of::<u64>() as libc::socklen_t);
+        // SAFETY: the kernel writes at most `length` bytes to `cookie`; both outlive the call.
+        let result = unsafe {
+            libc::getsockopt(
+                socket.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_NETNS_COOKIE,
+                (&raw mut cookie).cast(),
+                &mut length,
+            )
+        };
+        if result != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned();
+        Ok(Self { boot_id, namespace_cookie: cookie })
+    }
+}

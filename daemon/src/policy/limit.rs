@@ -1,0 +1,176 @@
+//! A rule's rates, and the bursts that follow from them.
+
+use std::fmt;
+
+use sluis_core::{
+    bucket::MAX_BURST_TOKENS,
+    classify::Field,
+    flows::SET_SLOTS,
+    size::{TOKENS_PER_PACKET, Unit},
+};
+
+use super::names;
+use crate::units::{Burst, Rate, scale};
+
+/// Longer than TCP's shortest retransmission timeout, 200 ms: a sender that falls silent for one
+/// timeout then finds all the tokens that it missed.
+pub const DEFAULT_BURST_NS: u64 = 250_000_000;
+pub const DEFAULT_MAX_FLOWS: u32 = 65_536;
+/// An Ethernet frame at MTU 1500.
+pub const STANDARD_FRAME_BYTES: u32 = 1514;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Limit {
+    pub cir: Rate,
+    pub bc: Option<Burst>,
+    pub refill: Refill,
+    pub marker: Marker,
+    pub be: Option<Burst>,
+    pub color_aware: bool,
+    pub conform: Action,
+    pub exceed: Action,
+    pub violate: Action,
+    pub per: Option<Per>,
+    pub overhead_bytes: i16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refill {
+    Continuous,
+    Interval,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Marker {
+    TwoColor,
+    Rfc2697,
+    Rfc2698 { pir: Rate },
+    Rfc4115 { eir: Rate },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Pass,
+    Drop,
+    Ecn,
+    Dscp(u8),
+    Mark(u32),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Per {
+    /// Sorted, each once.
+    pub parts: Vec<KeyPart>,
+    pub ipv4_prefix: u8,
+    pub ipv6_prefix: u8,
+    pub max_flows: Option<u32>,
+    pub total: Option<Rate>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum KeyPart {
+    Src,
+    Dst,
+    Flow,
+    Interface,
+    Vlan,
+    InnerVlan,
+    Mark,
+}
+
+/// A limit's bursts in tokens, with the defaults filled in. 0 for a bucket that it does not have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bursts {
+    pub bc: u64,
+    pub be: u64,
+    pub total: u64,
+}
+
+impl Limit {
+    /// What `cir` alone means.
+    pub fn plain(cir: Rate) -> Self {
+        Self {
+            cir,
+            bc: None,
+            refill: Refill::Continuous,
+            marker: Marker::TwoColor,
+            be: None,
+            color_aware: false,
+            conform: Action::Pass,
+            exceed: Action::Drop,
+            violate: Action::Drop,
+            per: None,
+            overhead_bytes: 0,
+        }
+    }
+
+    /// The rate that fills Be.
+    pub fn be_rate(&self) -> Option<Rate> {
+        match self.marker {
+            Marker::TwoColor => None,
+            Marker::Rfc2697 => Some(self.cir),
+            Marker::Rfc2698 { pir: rate } | Marker::Rfc4115 { eir: rate } => Some(rate),
+        }
+    }
+
+    pub fn total(&self) -> Option<Rate> {
+        self.per.as_ref()?.total
+    }
+
+    /// What one frame of `frame_bytes` costs.
+    pub fn frame_tokens(&self, frame_bytes: u32) -> u64 {
+        match self.cir.unit {
+            Unit::Bits => 8 * u64::from(frame_bytes.saturating_add_signed(self.overhead_bytes.into()).max(1)),
+            Unit::Packets => TOKENS_PER_PACKET,
+        }
+    }
+
+    /// `full_frame_bytes` is the largest frame that the rule's interfaces carry.
+    pub fn bursts(&self, full_frame_bytes: u32) -> Bursts {
+        let resolve = |given: Option<Burst>, rate: Rate| {
+            let default = || rate.tokens_in(DEFAULT_BURST_NS).max(2 * self.frame_tokens(full_frame_bytes));
+            given.map_or_else(default, |burst| burst.tokens_at(rate)).min(MAX_BURST_TOKENS)
+        };
+        let bc = resolve(self.bc, self.cir);
+        // The total bursts for as long as one key does, within the default, and holds one key's burst.
+        let total = |total: Rate| {
+            scale(bc, total.tokens_per_s, self.cir.tokens_per_s).min(total.tokens_in(DEFAULT_BURST_NS)).max(bc)
+        };
+        Bursts { bc, be: self.be_rate().map_or(0, |rate| resolve(self.be, rate)), total: self.total().map_or(0, total) }
+    }
+
+    pub fn uses_mark(&self) -> bool {
+        [self.conform, self.exceed, self.violate].iter().any(|action| matches!(action, Action::Mark(_)))
+            || self.per.as_ref().is_some_and(|per| per.parts.contains(&KeyPart::Mark))
+    }
+}
+
+impl Per {
+    /// The buckets that the rule holds: `max-flows`, rounded up to whole sets.
+    pub fn slots(&self) -> u32 {
+        self.max_flows.unwrap_or(DEFAULT_MAX_FLOWS).next_multiple_of(SET_SLOTS)
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::Pass => formatter.write_str("pass"),
+            Self::Drop => formatter.write_str("drop"),
+            Self::Ecn => formatter.write_str("ecn"),
+            Self::Dscp(dscp) => write!(formatter, "dscp {}", names::of_value(Field::Dscp, dscp.into())),
+            Self::Mark(mark) => write!(formatter, "mark {mark}"),
+        }
+    }
+}
+
+impl fmt::Display for Per {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let parts: Vec<_> = self.parts.iter().map(|&part| names::of(names::KEY_PARTS, part)).collect();
+        formatter.write_str(&parts.join(", "))?;
+        if self.parts.iter().any(|part| matches!(part, KeyPart::Src | KeyPart::Dst)) {
+            write!(formatter, " (IPv4 /{}, IPv6 /{})", self.ipv4_prefix, self.ipv6_prefix)?;
+        }
+        Ok(())
+    }
+}

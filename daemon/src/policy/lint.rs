@@ -1,0 +1,79 @@
+//! Checks that look at more than one key, or at more than one rule.
+
+use sluis_core::{packet::protocol, size::Unit};
+
+use super::{
+    IngressHook, Policy, Rule,
+    diagnostics::{Diagnostics, Place},
+    limit::{Action, DEFAULT_BURST_NS, Limit, Marker, STANDARD_FRAME_BYTES},
+    ranges::Ranges,
+};
+use crate::{problem::Problem, units::print};
+
+const MIN_RETRANSMISSION_TIMEOUT_NS: u64 = 200_000_000;
+/// 4 GiB of kernel memory, with address keys.
+const MAX_FLOWS_IN_ALL: u64 = 1 << 26;
+
+pub struct RulePlaces {
+    pub name: Place,
+    pub bc: Option<Place>,
+}
+
+pub fn find_errors(policy: &Policy, places: &[RulePlaces], errors: &mut Diagnostics) {
+    let mut flows = 0;
+    for (rule, places) in policy.rules.iter().zip(places) {
+        let flows_before = flows;
+        flows += rule.limit().and_then(|limit| limit.per.as_ref()).map_or(0, |per| u64::from(per.slots()));
+        if flows_before <= MAX_FLOWS_IN_ALL && flows > MAX_FLOWS_IN_ALL {
+            let cause = format!("with this rule the policy holds more than {MAX_FLOWS_IN_ALL} buckets");
+            errors.push(Some(places.name.clone()), Problem::new(cause, "lower `max-flows` in the rules with `per`"));
+        }
+        if let Some((obstacle, interface)) = rule.obstacle_at_xdp().zip(xdp_interface(policy, rule)) {
+            let cause = format!("this rule cannot run on the XDP hook of {interface}: {obstacle}");
+            errors.push(Some(places.name.clone()), Problem::new(cause, r#"set hook = "tc" for that interface"#));
+        }
+    }
+}
+
+/// One of the rule's interfaces that the policy puts on XDP.
+fn xdp_interface<'a>(policy: &'a Policy, rule: &'a Rule) -> Option<&'a str> {
+    let configured = policy.interfaces.iter().map(|(pattern, _)| pattern);
+    let mut names = rule.interfaces.iter().chain(configured).map(|pattern| pattern.as_str());
+    names.find(|name| rule.covers_interface(name) && policy.options_for(name).ingress_hook != IngressHook::Tc)
+}
+
+pub fn find_warnings(policy: &Policy, places: &[RulePlaces]) -> Diagnostics {
+    let mut warnings = Diagnostics::warnings();
+    for (index, (rule, places)) in policy.rules.iter().zip(places).enumerate().filter(|(_, (rule, _))| rule.enabled) {
+        if let Some(earlier) = policy.rules[..index].iter().find(|earlier| earlier.hides(rule)) {
+            let cause = format!("this rule never takes a packet: {:?} comes first and matches them all", earlier.name);
+            warnings.push(Some(places.name.clone()), Problem::new(cause, "put the narrower rule first"));
+        }
+        if let Some(problem) = rule.limit().and_then(|limit| small_burst(rule, limit)) {
+            warnings.push(places.bc.clone(), problem);
+        }
+    }
+    warnings
+}
+
+fn small_burst(rule: &Rule, limit: &Limit) -> Option<Problem> {
+    let bc = limit.bc?.tokens_at(limit.cir);
+    let frame_tokens = limit.frame_tokens(STANDARD_FRAME_BYTES);
+    if bc < frame_tokens {
+        let cause = match limit.cir.unit {
+            Unit::Bits => format!("Bc is {} bytes, so a larger frame never conforms", bc / 8),
+            Unit::Packets => "Bc is less than one packet, so none ever conforms".to_owned(),
+        };
+        return Some(Problem::new(cause, format!("a full frame needs {}", print::burst(limit.cir.unit, frame_tokens))));
+    }
+    let carries_tcp = rule.matcher.protocol.as_ref().is_none_or(|protocols| protocols.contains(protocol::TCP))
+        && rule.matcher.syn != Some(Ranges::single(true));
+    let drops = matches!(limit.exceed, Action::Drop | Action::Ecn) && limit.marker == Marker::TwoColor;
+    let tc_ns = limit.cir.duration_ns(bc);
+    (carries_tcp && drops && tc_ns < MIN_RETRANSMISSION_TIMEOUT_NS).then(|| {
+        Problem::new(
+            format!("Bc lasts only {}, so TCP will stay well under CIR", print::time(tc_ns)),
+            format!("remove `bc` to get {}, which outlasts a retransmission timeout", print::time(DEFAULT_BURST_NS)),
+        )
+    })
+}

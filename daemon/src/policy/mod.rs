@@ -1,0 +1,142 @@
+//! The policy: what the files say, validated, with nothing of the kernel in it yet.
+
+pub mod diagnostics;
+pub mod limit;
+mod lint;
+pub mod matching;
+pub mod names;
+pub mod ranges;
+mod read;
+
+use globset::{Glob, GlobMatcher};
+pub use read::{Loaded, load, parse, parse_interface};
+use sluis_core::{classify::MAX_RULES, tables::Direction};
+
+use self::{limit::Limit, matching::Match};
+use crate::problem::Problem;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Policy {
+    pub rules: Vec<Rule>,
+    pub interfaces: Vec<(NamePattern, InterfaceOptions)>,
+}
+
+impl Policy {
+    /// Adds a rule at the end.
+    pub fn push_rule(&mut self, rule: Rule) -> Result<(), Problem> {
+        if self.rules.iter().any(|other| other.name == rule.name) {
+            return Err(Problem::new(format!("the policy has a rule {:?} already", rule.name), "rename that one"));
+        }
+        if self.rules.len() >= MAX_RULES {
+            return Err(Problem::new(format!("a policy holds at most {MAX_RULES} rules"), "remove one first"));
+        }
+        self.rules.push(rule);
+        Ok(())
+    }
+
+    /// A table that gives the exact name wins over one with a glob.
+    pub fn options_for(&self, interface: &str) -> InterfaceOptions {
+        let matching = self.interfaces.iter().filter(|(pattern, _)| pattern.matches(interface));
+        matching.min_by_key(|(pattern, _)| pattern.is_glob()).map(|(_, options)| *options).unwrap_or_default()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    pub name: String,
+    pub interfaces: Vec<NamePattern>,
+    pub direction: Direction,
+    pub matcher: Match,
+    pub treatment: Treatment,
+    pub observe: bool,
+    pub enabled: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Treatment {
+    Allow,
+    Deny,
+    Limit(Limit),
+}
+
+impl Rule {
+    pub fn limit(&self) -> Option<&Limit> {
+        match &self.treatment {
+            Treatment::Limit(limit) => Some(limit),
+            Treatment::Allow | Treatment::Deny => None,
+        }
+    }
+
+    pub fn covers_interface(&self, name: &str) -> bool {
+        self.interfaces.iter().any(|pattern| pattern.matches(name))
+    }
+
+    /// Whether it can ever drop, delay or change a packet.
+    pub fn restricts(&self) -> bool {
+        !self.observe && self.treatment != Treatment::Allow
+    }
+
+    /// Whether it takes every packet that `later` would.
+    pub fn hides(&self, later: &Self) -> bool {
+        self.enabled
+            && self.direction == later.direction
+            && self.matcher.covers(&later.matcher)
+            && later.interfaces.iter().all(|theirs| self.interfaces.iter().any(|ours| ours.covers(theirs)))
+    }
+
+    /// Why it cannot run at XDP, if it cannot.
+    pub fn obstacle_at_xdp(&self) -> Option<&'static str> {
+        let uses_mark = self.matcher.mark.is_some() || self.limit().is_some_and(Limit::uses_mark);
+        (self.direction == Direction::Ingress && uses_mark).then_some("packets have no mark yet at XDP")
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct InterfaceOptions {
+    pub ingress_hook: IngressHook,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IngressHook {
+    #[default]
+    Tc,
+    Xdp,
+    XdpGeneric,
+}
+
+/// An interface's name, or a glob.
+#[derive(Clone, Debug)]
+pub struct NamePattern {
+    text: String,
+    glob: Option<GlobMatcher>,
+}
+
+impl NamePattern {
+    pub fn new(text: &str) -> Result<Self, globset::Error> {
+        let glob = text.contains(['*', '?', '[', '{']).then(|| Glob::new(text)).transpose()?;
+        Ok(Self { text: text.to_owned(), glob: glob.map(|glob| glob.compile_matcher()) })
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    pub fn is_glob(&self) -> bool {
+        self.glob.is_some()
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        self.glob.as_ref().map_or(self.text == name, |glob| glob.is_match(name))
+    }
+
+    /// Whether it surely matches every name that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        self == other || self.text == "*" || (!other.is_glob() && self.matches(&other.text))
+    }
+}
+
+impl PartialEq for NamePattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}

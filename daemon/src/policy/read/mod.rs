@@ -1,0 +1,160 @@
+//! From files to a [`Policy`], or to all that is wrong with them.
+
+mod files;
+mod limit;
+mod lists;
+mod matching;
+mod rule;
+mod value;
+
+use std::{cell::RefCell, collections::HashMap, path::Path, sync::Arc};
+
+use sluis_core::classify::MAX_RULES;
+use toml::de::DeTable;
+
+pub use self::rule::parse_interface;
+use self::{
+    lists::Lists,
+    value::{Context, Table},
+};
+use super::{
+    InterfaceOptions, NamePattern, Policy,
+    diagnostics::{Diagnostics, Place, Source},
+    lint::{self, RulePlaces},
+    names,
+};
+use crate::problem::Problem;
+
+#[derive(Debug)]
+pub struct Loaded {
+    pub policy: Policy,
+    pub warnings: Diagnostics,
+}
+
+/// Reads a policy file, or a folder of them.
+pub fn load(path: &Path) -> Result<Loaded, Diagnostics> {
+    let read = |file: &Path| files::read_text(file, files::MAX_POLICY_BYTES);
+    match files::policy_files(path).and_then(|files| files.iter().map(|file| read(file)).collect()) {
+        Ok(sources) => read_sources(sources),
+        Err(problem) => {
+            let mut errors = Diagnostics::errors();
+            errors.push(None, problem);
+            Err(errors)
+        }
+    }
+}
+
+/// Reads a policy that is in no file.
+pub fn parse(text: &str) -> Result<Loaded, Diagnostics> {
+    read_sources(vec![Source { path: "policy.toml".to_owned(), text: text.to_owned() }])
+}
+
+fn read_sources(sources: Vec<Source>) -> Result<Loaded, Diagnostics> {
+    let errors = RefCell::new(Diagnostics::errors());
+    let contexts: Vec<_> = sources.into_iter().map(|source| Context::new(Arc::new(source), &errors)).collect();
+    let documents: Vec<_> = contexts.iter().map(parse_toml).collect();
+    let roots: Vec<_> =
+        contexts.iter().zip(&documents).map(|(context, entries)| Table { context, entries, span: 0..0 }).collect();
+    for root in &roots {
+        root.reject_unknown_keys(&["rule", "list", "interface"], |value| {
+            (!value.toml.is_table() && !value.toml.is_array())
+                .then(|| "put a line [[rule]] above a rule's keys".to_owned())
+        });
+    }
+    let interfaces = read_interfaces(&roots);
+    let (rules, places): (Vec<_>, Vec<_>) = read_rules(&roots, &read_lists(&roots)).into_iter().unzip();
+    let policy = Policy { rules, interfaces };
+
+    let mut errors = errors.replace(Diagnostics::errors());
+    lint::find_errors(&policy, &places, &mut errors);
+    if errors.count() > 0 {
+        return Err(errors);
+    }
+    Ok(Loaded { warnings: lint::find_warnings(&policy, &places), policy })
+}
+
+/// What the parser could make of the file. Its syntax errors are reported, one a line.
+fn parse_toml<'a>(context: &'a Context) -> DeTable<'a> {
+    let text = &context.source.text;
+    let (document, errors) = DeTable::parse_recoverable(text);
+    // Past this many it is no policy at all, and the rest would only be noise.
+    const MAX_SYNTAX_ERRORS: usize = 200;
+    for error in errors.iter().take(MAX_SYNTAX_ERRORS) {
+        let span = error.span().unwrap_or(0..0);
+        let span = text.floor_char_boundary(span.start)..text.ceil_char_boundary(span.end);
+        let start = text[..span.start].rfind('\n').map_or(0, |newline| newline + 1);
+        let line = text[start..].lines().next().unwrap_or("");
+        context.report(span, Problem::new(error.message(), syntax_fix(line)));
+        context.skip_errors_in(start..start + line.len());
+    }
+    if errors.len() > MAX_SYNTAX_ERRORS { DeTable::new() } else { document.into_inner() }
+}
+
+fn syntax_fix(line: &str) -> &'static str {
+    if line.contains(['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']) {
+        "use straight quotes (\"), not curly ones"
+    } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+        "this line holds a special space, such as a no-break one: type it again"
+    } else if line.trim_start().starts_with('[') {
+        "start each rule with [[rule]], and name any other table once"
+    } else {
+        "write each key once, as key = \"value\", with text in quotes"
+    }
+}
+
+/// The tables `[section.NAME]` of all files. A name that comes twice is an error.
+fn named_tables<'a>(roots: &[Table<'a>], section: &str) -> Vec<value::Value<'a>> {
+    let example = format!("a table [{section}.NAME]");
+    let sections: Vec<_> = roots.iter().filter_map(|root| root.get(section)?.open_table(&example)).collect();
+    let mut seen: HashMap<&str, Place> = HashMap::new();
+    let tables: Vec<_> = sections.iter().flat_map(Table::values).collect();
+    for table in &tables {
+        if let Some(first) = seen.insert(table.key, table.place()) {
+            table.reject_key(format!("[{section}.{}] also stands at {first}", table.key), "keep one of the two");
+        }
+    }
+    tables
+}
+
+fn read_lists(roots: &[Table]) -> Lists {
+    let read = |list: value::Value| {
+        let folder = Path::new(&list.context.source.path).parent().unwrap_or(Path::new(""));
+        (list.key.to_owned(), Arc::new(lists::read_list(&list, folder)))
+    };
+    named_tables(roots, "list").into_iter().map(read).collect()
+}
+
+fn read_interfaces(roots: &[Table]) -> Vec<(NamePattern, InterfaceOptions)> {
+    let read = |value: value::Value| {
+        let table = value.open_table(r#"a table such as [interface.eth0]"#)?;
+        table.reject_unknown_keys(&["hook"], |inner| {
+            inner
+                .toml
+                .is_table()
+                .then(|| format!(r#"put a name with a dot in quotes: [interface."{}.{}"]"#, value.key, inner.key))
+        });
+        let ingress_hook = table.read("hook", |hook| hook.choice(names::HOOKS)).unwrap_or_default();
+        let pattern = parse_interface(value.key).map_err(|Problem { cause, fix }| value.reject_key(cause, fix)).ok()?;
+        Some((pattern, InterfaceOptions { ingress_hook }))
+    };
+    named_tables(roots, "interface").into_iter().filter_map(read).collect()
+}
+
+fn read_rules(roots: &[Table], lists: &Lists) -> Vec<(super::Rule, RulePlaces)> {
+    let values: Vec<_> = roots.iter().filter_map(|root| root.get("rule")).flat_map(|rules| rules.items()).collect();
+    if let Some(first_too_many) = values.get(MAX_RULES) {
+        let cause = format!("a policy holds at most {MAX_RULES} rules, and this one has {}", values.len());
+        return first_too_many.fail(cause, "merge rules with `per`, or with lists of values").unwrap_or_default();
+    }
+    let mut seen: HashMap<String, Place> = HashMap::new();
+    let read = |value: value::Value| {
+        let table = value.open_table("[[rule]] above each rule's keys")?;
+        let rule = rule::read_rule(&table, lists);
+        let name = table.get("name")?;
+        if let Some(first) = name.toml.as_str().and_then(|text| seen.insert(text.trim().to_owned(), name.place())) {
+            return name.fail(format!("the rule at {first} has this name too"), "give each rule a name of its own");
+        }
+        Some((rule?, RulePlaces { name: name.place(), bc: table.get("bc").map(|bc| bc.place()) }))
+    };
+    values.into_iter().filter_map(read).collect()
+}

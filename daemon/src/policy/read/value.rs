@@ -1,0 +1,206 @@
+//! Typed access to parsed TOML. A bad value is reported and yields `None`, and reading goes on, so
+//! that one run shows every error.
+
+use std::{
+    cell::RefCell,
+    ops::{Range, RangeInclusive},
+    sync::Arc,
+};
+
+use toml::de::{DeTable, DeValue};
+
+use crate::{
+    policy::{
+        diagnostics::{Diagnostics, Place, Source},
+        names,
+    },
+    problem::{Problem, closest},
+};
+
+/// A file being read, and where its errors go.
+pub struct Context<'a> {
+    pub source: Arc<Source>,
+    pub errors: &'a RefCell<Diagnostics>,
+    /// Lines with a syntax error. What the parser made of them is a guess, and draws no more errors.
+    broken_lines: RefCell<Vec<Range<usize>>>,
+}
+
+impl<'a> Context<'a> {
+    pub fn new(source: Arc<Source>, errors: &'a RefCell<Diagnostics>) -> Self {
+        Self { source, errors, broken_lines: RefCell::default() }
+    }
+
+    pub fn skip_errors_in(&self, line: Range<usize>) {
+        self.broken_lines.borrow_mut().push(line);
+    }
+
+    pub fn place(&self, span: Range<usize>) -> Place {
+        Place { source: self.source.clone(), span }
+    }
+
+    pub fn report(&self, span: Range<usize>, problem: Problem) {
+        if !self.broken_lines.borrow().iter().any(|line| (line.start..=line.end).contains(&span.start)) {
+            self.errors.borrow_mut().push(Some(self.place(span)), problem);
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Value<'a> {
+    pub context: &'a Context<'a>,
+    pub key: &'a str,
+    pub key_span: Range<usize>,
+    pub toml: &'a DeValue<'a>,
+    pub span: Range<usize>,
+}
+
+impl<'a> Value<'a> {
+    pub fn place(&self) -> Place {
+        self.context.place(self.span.clone())
+    }
+
+    pub fn fail<T>(&self, cause: impl Into<String>, fix: impl Into<String>) -> Option<T> {
+        self.context.report(self.span.clone(), Problem::new(cause, fix));
+        None
+    }
+
+    /// Reports the key, whatever its value.
+    pub fn reject_key(&self, cause: impl Into<String>, fix: impl Into<String>) {
+        self.context.report(self.key_span.clone(), Problem::new(cause, fix));
+    }
+
+    fn fail_type<T>(&self, expected: &str) -> Option<T> {
+        self.fail(format!("`{}` cannot be of type {}", self.key, self.toml.type_str()), format!("write {expected}"))
+    }
+
+    /// A string, or a number as its digits: `53` and `"53"` mean the same.
+    pub fn text(&self) -> Option<String> {
+        match self.toml {
+            DeValue::String(text) => Some(text.trim().to_owned()),
+            DeValue::Integer(integer) => match i128::from_str_radix(integer.as_str(), integer.radix()) {
+                Ok(number) => Some(number.to_string()),
+                Err(_) => self.fail("this number is too large", "write a smaller one"),
+            },
+            DeValue::Float(float) => Some(float.as_str().to_owned()),
+            _ => self.fail_type("one value, with text in quotes"),
+        }
+    }
+
+    pub fn parsed<T>(&self, parse: impl FnOnce(&str) -> Result<T, Problem>) -> Option<T> {
+        parse(&self.text()?).map_or_else(|Problem { cause, fix }| self.fail(cause, fix), Some)
+    }
+
+    pub fn boolean(&self) -> Option<bool> {
+        self.toml.as_bool().or_else(|| self.fail_type("true or false, without quotes"))
+    }
+
+    pub fn integer<T: TryFrom<i64>>(&self, range: RangeInclusive<i64>) -> Option<T> {
+        let text = self.text()?;
+        let number = parse_integer(&text).filter(|number| range.contains(number));
+        number.and_then(|number| T::try_from(number).ok()).or_else(|| {
+            let fix = format!("write a whole number from {} to {}", range.start(), range.end());
+            self.fail(format!("`{}` cannot be {text}", self.key), fix)
+        })
+    }
+
+    pub fn choice<T: Copy>(&self, words: &[(&str, T)]) -> Option<T> {
+        let text = self.text()?;
+        names::find(words, &text).or_else(|| {
+            let words: Vec<_> = words.iter().map(|(word, _)| format!("{word:?}")).collect();
+            self.fail(format!("`{}` cannot be {text:?}", self.key), format!("write one of {}", words.join(", ")))
+        })
+    }
+
+    /// The items of a list, or the value itself.
+    pub fn items(&self) -> Vec<Self> {
+        match self.toml {
+            DeValue::Array(items) => {
+                items.iter().map(|item| Self { toml: item.get_ref(), span: item.span(), ..self.clone() }).collect()
+            }
+            _ => vec![self.clone()],
+        }
+    }
+
+    /// Reads one value or a list of at least one.
+    pub fn each<T>(&self, read: impl FnMut(&Self) -> Option<T>) -> Option<Vec<T>> {
+        let results: Vec<_> = self.items().iter().map(read).collect();
+        if results.is_empty() {
+            return self.fail(format!("`{}` is an empty list", self.key), "give it a value, or remove the key");
+        }
+        results.into_iter().collect()
+    }
+
+    /// A table with keys of the user's choosing.
+    pub fn open_table(&self, example: &str) -> Option<Table<'a>> {
+        let entries = self.toml.as_table().or_else(|| self.fail_type(example))?;
+        Some(Table { context: self.context, entries, span: self.span.clone() })
+    }
+
+    pub fn table(&self, example: &str, known_keys: &[&str]) -> Option<Table<'a>> {
+        self.open_table(example).inspect(|table| table.reject_unknown_keys(known_keys, |_| None))
+    }
+}
+
+/// Decimal, or hexadecimal after `0x`.
+pub fn parse_integer(text: &str) -> Option<i64> {
+    let text = text.trim();
+    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| i64::from_str_radix(digits, 16)).ok()
+}
+
+pub struct Table<'a> {
+    pub context: &'a Context<'a>,
+    pub entries: &'a DeTable<'a>,
+    pub span: Range<usize>,
+}
+
+impl<'a> Table<'a> {
+    pub fn values(&self) -> impl Iterator<Item = Value<'a>> {
+        self.entries.iter().map(|(key, value)| Value {
+            context: self.context,
+            key: key.get_ref(),
+            key_span: key.span(),
+            toml: value.get_ref(),
+            span: value.span(),
+        })
+    }
+
+    pub fn get(&self, key: &str) -> Option<Value<'a>> {
+        self.values().find(|value| value.key == key)
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.entries.contains_key(key)
+    }
+
+    /// `None` if the key is missing or its value bad.
+    pub fn read<T>(&self, key: &str, read: impl FnOnce(&Value<'a>) -> Option<T>) -> Option<T> {
+        read(&self.get(key)?)
+    }
+
+    pub fn require(&self, key: &str, example: &str) -> Option<Value<'a>> {
+        let value = self.get(key);
+        // A misspelt key has been reported already, with this one as the fix.
+        if value.is_none() && !self.values().any(|value| closest(value.key, [key]).is_some()) {
+            self.context
+                .report(self.span.clone(), Problem::new(format!("`{key}` is missing"), format!("add {example}")));
+        }
+        value
+    }
+
+    /// `special_fix` knows the keys that people expect to exist.
+    pub fn reject_unknown_keys(&self, known: &[&str], special_fix: impl Fn(&Value) -> Option<String>) {
+        for value in self.values().filter(|value| !known.contains(&value.key)) {
+            let fix = special_fix(&value)
+                .or_else(|| closest(value.key, known.iter().copied()).map(|key| format!("did you mean `{key}`?")))
+                .unwrap_or_else(|| format!("the keys here are {}", known.join(", ")));
+            value.reject_key(format!("there is no key `{}` here", value.key), fix);
+        }
+    }
+
+    /// Reports each of `keys` that is present.
+    pub fn forbid(&self, keys: &[&str], reason: &str, fix: &str) {
+        for value in keys.iter().filter_map(|key| self.get(key)) {
+            value.reject_key(format!("`{}` {reason}", value.key), fix);
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! A [`Report`] for people, after a router's `show policy-map`.
+
+use std::fmt::{self, Display, Formatter};
+
+use sluis_core::counters::{RuleCounters, Tally};
+
+use super::{LimitReport, LiveReport, Report, RuleReport, rate, tokens};
+use crate::{
+    policy::names,
+    units::print::{self, printable},
+};
+
+impl Display for Report {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        if self.rules.is_empty() {
+            writeln!(out, "no rules\n")?;
+        }
+        for rule in &self.rules {
+            writeln!(out, "{rule}")?;
+        }
+        if let Some(totals) = self.totals {
+            writeln!(out, "{:<11}{}", "unmatched", counted(totals.unmatched))?;
+            writeln!(out, "{:<11}{}", "unparsable", counted(totals.unparsable))?;
+        }
+        Ok(())
+    }
+}
+
+impl Display for RuleReport {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        let state = match (self.enabled, self.observe) {
+            (false, _) => "  [disabled]",
+            (true, true) => "  [observing: changes nothing]",
+            (true, false) => "",
+        };
+        writeln!(out, "rule {}{state}", printable(&self.name))?;
+        line(out, "on", format!("{} {}", self.places(), names::of(names::DIRECTIONS, self.direction)))?;
+        line(out, "match", &self.matches)?;
+        if let Some(limit) = &self.limit {
+            line(out, "police", limit.parameters())?;
+            if let Some(per) = limit.keys(self.live.as_ref()) {
+                line(out, "per", per)?;
+            }
+        }
+        if let Some(live) = &self.live {
+            let flow =
+                |bps, pps| format!("{} ({})", print::rounded(bps as f64, "bit/s"), print::rounded(pps as f64, "pps"));
+            let (offered, passed) = (flow(live.offered_bps, live.offered_pps), flow(live.passed_bps, live.passed_pps));
+            line(out, "rate", format!("offered {offered}, passed {passed}"))?;
+        }
+        match &self.counters {
+            Some(counters) => self.write_counters(out, counters),
+            None => {
+                let actions = self.actions().into_iter().map(|(color, action)| format!("{color}: {action}"));
+                line(out, "action", self.action.clone().unwrap_or_else(|| actions.collect::<Vec<_>>().join(", ")))
+            }
+        }
+    }
+}
+
+impl RuleReport {
+    /// The interfaces that the rule runs on, with their hooks; else those that it names.
+    fn places(&self) -> String {
+        const MAX_SHOWN: usize = 6;
+        let hooks = self.live.iter().flat_map(|live| &live.hooks);
+        let mut places: Vec<_> = hooks.map(|hook| format!("{} ({})", hook.interface, hook.hook)).collect();
+        if places.len() > MAX_SHOWN {
+            let rest = places.drain(MAX_SHOWN..).count();
+            places.push(format!("and {rest} more"));
+        }
+        if places.is_empty() { self.interfaces.join(", ") } else { places.join(", ") }
+    }
+
+    /// Each colour that the rule can give, with its action.
+    fn actions(&self) -> Vec<(&'static str, &str)> {
+        match (&self.limit, self.action.as_deref()) {
+            (Some(limit), _) => {
+                let violate = limit.violate_action.as_deref().map(|action| ("violate", action));
+                [("conform", limit.conform_action.as_str()), ("exceed", &limit.exceed_action)]
+                    .into_iter()
+                    .chain(violate)
+                    .collect()
+            }
+            (None, Some("drop")) => vec![("exceed", "drop")],
+            (None, _) => vec![("conform", "pass")],
+        }
+    }
+
+    fn write_counters(&self, out: &mut Formatter, counters: &RuleCounters) -> fmt::Result {
+        for (color, action) in self.actions() {
+            let tally = match color {
+                "conform" => counters.conform,
+                "exceed" => counters.exceed,
+                _ => counters.violate,
+            };
+            line(out, color, format!("{}  {action}", counted(tally)))?;
+        }
+        line(out, "dropped", counted(counters.dropped))?;
+        let rare = [
+            ("spared", counters.spared, "would have been dropped"),
+            ("marked", counters.ecn_marked, "ECN"),
+            ("overflow", counters.overflow, "shared one bucket: raise max-flows"),
+        ];
+        let mut seen = rare.into_iter().filter(|(_, tally, _)| tally.packets > 0);
+        seen.try_for_each(|(label, tally, note)| line(out, label, format!("{}  {note}", counted(tally))))
+    }
+}
+
+impl LimitReport {
+    fn parameters(&self) -> String {
+        let rate = |label, bps, pps| rate(bps, pps).map(|rate| format!("{label} {}", print::rate(rate)));
+        let burst = |label, bits, packets| {
+            tokens(bits, packets).map(|(unit, size)| format!("{label} {}", print::burst(unit, size)))
+        };
+        let parts = [
+            rate("CIR", self.cir_bps, self.cir_pps),
+            burst("Bc", self.bc_bits, self.bc_packets),
+            Some(format!("Tc {}", print::time(self.tc_ns))),
+            rate("PIR", self.pir_bps, self.pir_pps),
+            rate("EIR", self.eir_bps, self.eir_pps),
+            burst("Be", self.be_bits, self.be_packets),
+            self.meter.strip_prefix("rfc").map(|number| format!("RFC {number}")),
+            self.color_aware.then(|| "color-aware".to_owned()),
+            (self.refill == "interval").then(|| "refilled once every Tc".to_owned()),
+            (self.overhead_bytes != 0).then(|| format!("overhead {} B", self.overhead_bytes)),
+        ];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+
+    fn keys(&self, live: Option<&LiveReport>) -> Option<String> {
+        let flows = match live.and_then(|live| live.active_flows) {
+            Some(active) => format!("{active} active flows of {}", self.max_flows?),
+            None => format!("up to {} flows", self.max_flows?),
+        };
+        let total = rate(self.total_bps, self.total_pps).map(|total| format!(", total {}", print::rate(total)));
+        Some(format!("{}, {flows}{}", self.per.as_ref()?, total.unwrap_or_default()))
+    }
+}
+
+fn line(out: &mut Formatter, label: &str, text: impl AsRef<str>) -> fmt::Result {
+    writeln!(out, "  {label:<9}{}", printable(text.as_ref()))
+}
+
+fn counted(tally: Tally) -> String {
+    format!("{:>10} packets {:>14} bytes", tally.packets, tally.bytes)
+}

@@ -1,0 +1,181 @@
+//! Finds the first rule that matches a packet, without visiting the rules.
+//!
+//! Each header field leads, through a [`tree`](crate::tree), to a row: a bit set of the rules that
+//! accept that value. The answer is the lowest bit that all the rows share. A row starts with a
+//! summary word, one bit for each of its words that is not zero, so the search goes straight to
+//! the words that can hold the answer.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    packet::{Depth, Packet, Wide},
+    tables::{Link, Rule, Tables},
+    tree::{self, Branch},
+};
+
+/// One summary word covers 64 words of 64 rules.
+pub const MAX_RULES: usize = 64 * 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Field {
+    Src,
+    Dst,
+    Protocol,
+    SrcPort,
+    DstPort,
+    Dscp,
+    Vlan,
+    InnerVlan,
+    Mark,
+    Syn,
+    /// Either port.
+    Port,
+}
+
+impl Field {
+    pub const ALL: [Self; 11] = {
+        use Field::*;
+        [Src, Dst, Protocol, SrcPort, DstPort, Dscp, Vlan, InnerVlan, Mark, Syn, Port]
+    };
+
+    /// How far a packet must be readable for this field to be known.
+    #[inline(always)]
+    pub fn depth(self) -> Depth {
+        match self {
+            Self::Vlan | Self::InnerVlan | Self::Mark => Depth::Link,
+            Self::Src | Self::Dst | Self::Dscp => Depth::Addresses,
+            Self::Protocol => Depth::Protocol,
+            Self::SrcPort | Self::DstPort | Self::Port => Depth::Ports,
+            Self::Syn => Depth::Complete,
+        }
+    }
+
+    /// For [`Field::Port`] this is the destination port; the source port is looked up besides.
+    #[inline(always)]
+    pub fn value(self, packet: &Packet) -> Wide {
+        match self {
+            Self::Src => packet.src,
+            Self::Dst => packet.dst,
+            Self::Protocol => Wide::narrow(packet.protocol.into()),
+            Self::SrcPort => Wide::narrow(packet.src_port),
+            Self::DstPort | Self::Port => Wide::narrow(packet.dst_port),
+            Self::Dscp => Wide::narrow(packet.dscp().into()),
+            Self::Vlan => Wide::narrow(packet.vlan),
+            Self::InnerVlan => Wide::narrow(packet.inner_vlan),
+            Self::Mark => Wide::narrow(packet.mark),
+            Self::Syn => Wide::narrow(packet.opens_connection.into()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct FieldIndex {
+    /// For IPv4 and for IPv6, so that an IPv6 packet can never pose as an IPv4 address.
+    pub roots: [Branch; 2],
+    /// 0 if no rule names the field: the verifier then removes its code.
+    pub height: u32,
+    /// The rules that may match when the field is unreadable.
+    pub unreadable_row: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Classifier {
+    pub fields: [FieldIndex; Field::ALL.len()],
+    /// By [`Depth`]: the rules that name no field deeper than that.
+    pub decidable_rows: [u32; Depth::Complete as usize],
+    /// The words in a row, after its summary.
+    pub row_words: u32,
+}
+
+/// Runs `$body` once for each field that a rule names. Spelled out, because LLVM keeps a loop as a
+/// loop, and the verifier can then no longer tell the fields apart.
+macro_rules! for_each_named_field {
+    ($classifier:expr, |$field:ident| $body:expr) => {
+        for_each_named_field!(@ $classifier, $field, $body, Src Dst Protocol SrcPort DstPort Dscp Vlan InnerVlan Mark Syn Port)
+    };
+    (@ $classifier:expr, $field:ident, $body:expr, $($name:ident)*) => {$(
+        if $classifier.fields[Field::$name as usize].height != 0 {
+            let $field = Field::$name;
+            $body;
+        }
+    )*};
+}
+
+/// The offsets of the rows that a packet selects.
+#[derive(Default)]
+struct Rows {
+    link: u32,
+    fields: [u32; Field::ALL.len()],
+    /// [`Field::Port`] again, for the source port. Either of the two suffices.
+    other_port: u32,
+}
+
+/// The rule that takes `packet`.
+///
+/// An unreadable field matches every rule that limits, and none that lets pass. If a later rule
+/// matches on the readable fields alone, the stricter of the two takes the packet. So hiding a
+/// header gains the sender nothing.
+#[inline(always)]
+pub fn classify<'t>(tables: &'t impl Tables, link: &Link, packet: &Packet) -> Option<&'t Rule> {
+    let rows = select_rows(tables, link, packet)?;
+    let possible = tables.rule(first_common_bit(tables, &rows, rows.link)?)?;
+    let Some(&decidable) = tables.layout().classifier.decidable_rows.get(packet.depth as usize) else {
+        return Some(possible);
+    };
+    match first_common_bit(tables, &rows, decidable).and_then(|index| tables.rule(index)) {
+        Some(certain) if certain.allowance_bps < possible.allowance_bps => Some(certain),
+        _ => Some(possible),
+    }
+}
+
+#[inline(always)]
+fn select_rows(tables: &impl Tables, link: &Link, packet: &Packet) -> Option<Rows> {
+    let mut rows = Rows { link: link.row(packet), ..Rows::default() };
+    for_each_named_field!(tables.layout().classifier, |field| {
+        rows.fields[field as usize] = select_row(tables, field, field.value(packet), packet)?;
+        if field == Field::Port {
+            rows.other_port = select_row(tables, field, Wide::narrow(packet.src_port), packet)?;
+        }
+    });
+    Some(rows)
+}
+
+#[inline(always)]
+fn select_row(tables: &impl Tables, field: Field, value: Wide, packet: &Packet) -> Option<u32> {
+    let index = &tables.layout().classifier.fields[field as usize];
+    if packet.depth < field.depth() {
+        return Some(index.unreadable_row);
+    }
+    let has_own_ipv6_tree = packet.is_ipv6 && matches!(field, Field::Src | Field::Dst);
+    tree::find(tables, if has_own_ipv6_tree { index.roots[1] } else { index.roots[0] }, index.height, value)
+}
+
+#[inline(always)]
+fn first_common_bit(tables: &impl Tables, rows: &Rows, extra_row: u32) -> Option<u32> {
+    let row_words = tables.layout().classifier.row_words;
+    let mut candidates = if row_words == 1 { 1 } else { common_bits(tables, rows, extra_row, 0)? };
+    for _ in 0..row_words {
+        if candidates == 0 {
+            break;
+        }
+        let word = candidates.trailing_zeros();
+        let rules = common_bits(tables, rows, extra_row, 1 + word)?;
+        if rules != 0 {
+            return Some(word * 64 + rules.trailing_zeros());
+        }
+        candidates &= candidates - 1;
+    }
+    None
+}
+
+#[inline(always)]
+fn common_bits(tables: &impl Tables, rows: &Rows, extra_row: u32, word: u32) -> Option<u64> {
+    let mut common = tables.word(rows.link + word)? & tables.word(extra_row + word)?;
+    for_each_named_field!(tables.layout().classifier, |field| {
+        let other = if field == Field::Port { tables.word(rows.other_port + word)? } else { 0 };
+        common &= tables.word(rows.fields[field as usize] + word)? | other;
+    });
+    Some(common)
+}

@@ -1,0 +1,64 @@
+//! Token clocks: how many tokens a rate has minted by a given time.
+//!
+//! The count is computed from the time alone and never accumulated, so nothing is rounded per
+//! packet and nothing drifts. It wraps at 2^64; only differences between counts mean anything.
+
+use bytemuck::{Pod, Zeroable};
+
+pub const NS_PER_S: u64 = 1_000_000_000;
+
+/// Where a new clock starts: so far ahead of a zeroed bucket that the bucket is full.
+const FIRST_COUNT: u64 = 1 << 62;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[repr(C)]
+pub struct Clock {
+    pub start_ns: u64,
+    minted_at_start: u64,
+    /// The rate is `whole_per_ns + billionths_per_ns / 10^9` tokens a nanosecond.
+    whole_per_ns: u64,
+    billionths_per_ns: u64,
+    /// Tokens arrive in lots of this size; 0 for continuous refill.
+    lot_tokens: u64,
+}
+
+impl Clock {
+    #[inline(always)]
+    pub const fn new(start_ns: u64, tokens_per_s: u64, lot_tokens: u64) -> Self {
+        Self {
+            start_ns,
+            minted_at_start: FIRST_COUNT,
+            whole_per_ns: tokens_per_s / NS_PER_S,
+            billionths_per_ns: tokens_per_s % NS_PER_S,
+            lot_tokens,
+        }
+    }
+
+    /// This clock's rate, carrying on from the count of `running`: every bucket keeps its level.
+    pub fn continuing(&self, running: &Self, start_ns: u64) -> Self {
+        Self { start_ns, minted_at_start: running.minted(start_ns), ..*self }
+    }
+
+    pub fn keeps_pace_with(&self, other: &Self) -> bool {
+        self.tokens_per_s() == other.tokens_per_s() && self.lot_tokens == other.lot_tokens
+    }
+
+    #[inline(always)]
+    pub fn tokens_per_s(&self) -> u64 {
+        self.whole_per_ns * NS_PER_S + self.billionths_per_ns
+    }
+
+    /// `floor(elapsed * rate / 10^9)` past the starting count, exactly, without a 128-bit product.
+    #[inline(always)]
+    pub fn minted(&self, now_ns: u64) -> u64 {
+        let elapsed_ns = now_ns.saturating_sub(self.start_ns);
+        let (seconds, rest_ns) = (elapsed_ns / NS_PER_S, elapsed_ns % NS_PER_S);
+        let earned = elapsed_ns
+            .wrapping_mul(self.whole_per_ns)
+            .wrapping_add(seconds.wrapping_mul(self.billionths_per_ns))
+            .wrapping_add(rest_ns * self.billionths_per_ns / NS_PER_S);
+        let withheld = earned.checked_rem(self.lot_tokens).unwrap_or(0);
+        self.minted_at_start.wrapping_add(earned - withheld)
+    }
+}

@@ -1,0 +1,47 @@
+//! Counters. Each CPU has its own copy, so none needs an atomic operation.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::size::Size;
+
+/// Frames and their bytes as on the wire: an aggregate counts as its segments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[repr(C)]
+pub struct Tally {
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+impl Tally {
+    #[inline(always)]
+    pub fn count(&mut self, size: Size) {
+        self.packets += u64::from(size.frames);
+        self.bytes += u64::from(size.bytes);
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[repr(C)]
+pub struct RuleCounters {
+    /// Every packet counts in exactly one of these three.
+    pub conform: Tally,
+    pub exceed: Tally,
+    pub violate: Tally,
+    pub dropped: Tally,
+    /// What an observing rule would have dropped.
+    pub spared: Tally,
+    /// Packets whose key found no slot in the flow table.
+    pub overflow: Tally,
+    pub ecn_marked: Tally,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[repr(C)]
+pub struct Totals {
+    pub unmatched: Tally,
+    /// These also count under a rule or as unmatched.
+    pub unparsable: Tally,
+}

@@ -1,0 +1,203 @@
+//! The flow table: the buckets of a rule with `per`, one for each key.
+//!
+//! It is open-addressed in a plain array. A key may live in any of 16 slots: four sets of four,
+//! placed by its hash, which also stands for the key. A full bucket equals no bucket, so a new key
+//! may take its slot at no loss. A bucket that is not full is never evicted.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    hash::{KEY_WORDS, Seeds, reduce},
+    meter::{Buckets, Meter},
+    packet::{Packet, Wide},
+    word::Word,
+};
+
+/// Slots in a set. A table's slot count is a multiple of it.
+pub const SET_SLOTS: u32 = 4;
+const PROBED_SETS: u32 = 4;
+
+/// The element of a table of `n` slots. Cells `0..n` are the slots. The keys are kept apart, for
+/// display only: cell `n + slot` has the addresses and, in a wide table, `2n + slot` the rest.
+#[derive(Debug, Default, Zeroable)]
+#[repr(C)]
+pub struct Cell {
+    /// The key's hash; 0 in a slot that was never used.
+    pub tag: Word,
+    pub buckets: Buckets,
+    /// Offered since the key took the slot.
+    pub bytes: Word,
+}
+
+impl Cell {
+    #[inline(always)]
+    pub fn words(&self) -> [&Word; 4] {
+        [&self.tag, &self.buckets.committed, &self.buckets.second, &self.bytes]
+    }
+}
+
+pub trait Cells<'t> {
+    fn cell(&self, index: u32) -> Option<&'t Cell>;
+}
+
+impl<'t> Cells<'t> for &'t [Cell] {
+    fn cell(&self, index: u32) -> Option<&'t Cell> {
+        self.get(index as usize)
+    }
+}
+
+/// Everything that `per` can name. As a mask, it says which bits a rule's keys keep.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[repr(C)]
+pub struct Key {
+    pub src: Wide,
+    pub dst: Wide,
+    pub src_port: u16,
+    pub dst_port: u16,
+    /// The protocol, the VLAN id and the inner VLAN id: 8, 12 and 12 bits.
+    pub protocol_and_vlans: u32,
+    pub ifindex: u32,
+    pub mark: u32,
+}
+
+impl Key {
+    #[inline(always)]
+    pub fn of(packet: &Packet, ifindex: u32) -> Self {
+        Self {
+            src: packet.src,
+            dst: packet.dst,
+            src_port: packet.src_port as u16,
+            dst_port: packet.dst_port as u16,
+            protocol_and_vlans: Self::pack(packet.protocol, packet.vlan as u16, packet.inner_vlan as u16),
+            ifindex,
+            mark: packet.mark,
+        }
+    }
+
+    #[inline(always)]
+    pub fn pack(protocol: u8, vlan: u16, inner_vlan: u16) -> u32 {
+        u32::from(protocol) << 24 | u32::from(vlan & 0xfff) << 12 | u32::from(inner_vlan & 0xfff)
+    }
+
+    /// The protocol, the VLAN id and the inner VLAN id.
+    pub fn unpack(&self) -> (u8, u16, u16) {
+        let packed = self.protocol_and_vlans;
+        ((packed >> 24) as u8, (packed >> 12 & 0xfff) as u16, (packed & 0xfff) as u16)
+    }
+
+    #[inline(always)]
+    pub fn masked(self, mask: &Self) -> [u64; KEY_WORDS] {
+        let mut words: [u64; KEY_WORDS] = bytemuck::cast(self);
+        for (word, mask) in words.iter_mut().zip(bytemuck::cast::<Self, [u64; KEY_WORDS]>(*mask)) {
+            *word &= mask;
+        }
+        words
+    }
+}
+
+/// How a rule keys its buckets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[repr(C)]
+pub struct Keying {
+    /// For IPv4 and for IPv6.
+    pub masks: [Key; 2],
+    /// 0 for a rule without `per`.
+    pub slots: u32,
+    /// 2, or 3 in a wide table.
+    pub cells_per_slot: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Slot<'t> {
+    pub index: u32,
+    pub cell: &'t Cell,
+}
+
+impl Keying {
+    pub fn cell_count(&self) -> u32 {
+        self.slots * self.cells_per_slot
+    }
+
+    #[inline(always)]
+    pub fn key(&self, packet: &Packet, ifindex: u32) -> [u64; KEY_WORDS] {
+        Key::of(packet, ifindex).masked(if packet.is_ipv6 { &self.masks[1] } else { &self.masks[0] })
+    }
+
+    /// The key's slot, which it takes now if it has none. `None` if all that it may use are busy.
+    #[inline(always)]
+    pub fn slot<'t>(
+        &self,
+        cells: &impl Cells<'t>,
+        seeds: &Seeds,
+        key: &[u64; KEY_WORDS],
+        meter: &Meter,
+    ) -> Option<Slot<'t>> {
+        let tag = seeds.hash(key) | 1;
+        // Losing a slot to another key on another CPU is no reason to overflow: look once more.
+        for _ in 0..2 {
+            let (index, seen_tag) = self.probe(cells, tag, meter)?;
+            let cell = cells.cell(index)?;
+            if seen_tag == tag {
+                return Some(Slot { index, cell });
+            }
+            let found_tag = cell.tag.compare_and_swap(seen_tag, tag);
+            if found_tag == seen_tag {
+                cell.bytes.set(0);
+                self.store_key(cells, index, key);
+            } else if found_tag != tag {
+                continue;
+            }
+            return Some(Slot { index, cell });
+        }
+        None
+    }
+
+    /// The slot that holds `tag`, else an unused one, else the one idle for longest; with its tag.
+    /// The choice does not depend on the time, so CPUs that race for one new key meet in one slot.
+    #[inline(always)]
+    fn probe<'t>(&self, cells: &impl Cells<'t>, tag: u64, meter: &Meter) -> Option<(u32, u64)> {
+        let sets = self.slots / SET_SLOTS;
+        let mut set = reduce((tag >> 32) as u32, sets);
+        let stride = reduce(tag as u32, sets / 2) * 2 + 1;
+        let (mut idlest, mut idlest_tokens) = ((0, 0), -1);
+        for probe in 0..PROBED_SETS * SET_SLOTS {
+            let index = set * SET_SLOTS + probe % SET_SLOTS;
+            let cell = cells.cell(index)?;
+            // Buckets before tag: whoever sees the charge of a slot's new owner sees the owner too.
+            let idle_tokens = meter.idle_tokens(&cell.buckets);
+            let seen_tag = cell.tag.get();
+            // Slots fill in probe order and never empty, so the key cannot lie past an unused one.
+            if seen_tag == tag || seen_tag == 0 {
+                return Some((index, seen_tag));
+            }
+            if idle_tokens > idlest_tokens {
+                (idlest, idlest_tokens) = ((index, seen_tag), idle_tokens);
+            }
+            if probe % SET_SLOTS == SET_SLOTS - 1 {
+                set = (set + stride).checked_rem(sets)?;
+            }
+        }
+        (idlest_tokens >= 0).then_some(idlest)
+    }
+
+    #[inline(always)]
+    fn store_key<'t>(&self, cells: &impl Cells<'t>, index: u32, key: &[u64; KEY_WORDS]) -> Option<()> {
+        for (word, value) in cells.cell(self.slots + index)?.words().into_iter().zip(key) {
+            word.set(*value);
+        }
+        // A narrow table ends before this cell.
+        let [ports_and_vlans, interface_and_mark, ..] = cells.cell(2 * self.slots + index)?.words();
+        ports_and_vlans.set(key[4]);
+        interface_and_mark.set(key[5]);
+        Some(())
+    }
+
+    /// The key that last took a slot.
+    pub fn stored_key(&self, cells: &[Cell], index: u32) -> [u64; KEY_WORDS] {
+        let parts = [self.slots + index, 2 * self.slots + index];
+        let mut words = parts.into_iter().filter_map(|index| cells.cell(index)).flat_map(Cell::words);
+        core::array::from_fn(|_| words.next().map_or(0, Word::get))
+    }
+}

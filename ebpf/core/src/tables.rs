@@ -1,0 +1,192 @@
+//! The memory that the daemon and the data path share.
+//!
+//! A compiled policy (the [`Layout`], the words, the [`Link`]s and the [`Rule`]s) never changes,
+//! and is swapped whole with its program. Buckets, flow tables and counters outlive it, under the
+//! ids that each rule holds.
+
+use bytemuck::{NoUninit, Pod, Zeroable};
+
+use crate::{
+    bucket::{Profile, Supply},
+    classify::{Classifier, MAX_RULES},
+    counters::{RuleCounters, Totals},
+    flows::{Cells, Keying},
+    hash::Seeds,
+    meter::{Algorithm, Buckets, Meter},
+    packet::{Depth, Packet},
+    size::Unit,
+    tree::Branch,
+    word::Word,
+};
+
+/// While one policy replaces another, the rules of both hold an id.
+pub const RULE_IDS: u32 = 2 * MAX_RULES as u32;
+
+/// The word that holds the time when [`Layout::has_virtual_clock`] is set.
+pub const VIRTUAL_CLOCK_WORD: u32 = 0;
+
+/// BPF maps in the kernel, vectors on the host.
+pub trait Tables {
+    fn layout(&self) -> &Layout;
+    /// The trees and rows of the classifier.
+    fn word(&self, index: u32) -> Option<u64>;
+    fn link(&self, index: u32) -> Option<&Link>;
+    fn rule(&self, index: u32) -> Option<&Rule>;
+    fn rule_state(&self, id: u32) -> Option<&RuleState>;
+    fn flow_table(&self, id: u32) -> Option<impl Cells<'_>>;
+    fn fragment(&self, index: u32) -> Option<&Word>;
+    fn count(&self, id: u32, update: impl FnOnce(&mut RuleCounters));
+    fn count_total(&self, update: impl FnOnce(&mut Totals));
+    /// The monotonic clock.
+    fn now_ns(&self) -> u64;
+}
+
+/// Constants of one policy. The verifier sees their values, and removes the code that they rule out.
+#[derive(Clone, Copy, Debug, NoUninit, Zeroable)]
+#[repr(C)]
+pub struct Layout {
+    pub seeds: Seeds,
+    pub classifier: Classifier,
+    /// From [`Direction::link_key`] to the index of a [`Link`].
+    pub link_root: Branch,
+    pub link_height: u32,
+    pub has_keyed_rules: bool,
+    pub has_three_color_rules: bool,
+    pub has_totals: bool,
+    /// For tests: the time comes from [`VIRTUAL_CLOCK_WORD`].
+    pub has_virtual_clock: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "lowercase"))]
+pub enum Direction {
+    Ingress,
+    Egress,
+}
+
+impl Direction {
+    #[inline(always)]
+    pub fn link_key(self, ifindex: u32) -> u32 {
+        ifindex << 1 | self as u32
+    }
+}
+
+/// One direction of one interface.
+#[derive(Clone, Copy, Debug, NoUninit, Zeroable)]
+#[repr(C)]
+pub struct Link {
+    /// Its rules: those for IPv4, for IPv6, and for a packet whose version is unreadable.
+    pub rows: [u32; 3],
+    pub mtu_bytes: u32,
+    pub has_ethernet_header: bool,
+    pub padding: [u8; 7],
+}
+
+impl Link {
+    #[inline(always)]
+    pub fn row(&self, packet: &Packet) -> u32 {
+        match (packet.depth, packet.is_ipv6) {
+            (Depth::Link, _) => self.rows[2],
+            (_, false) => self.rows[0],
+            (_, true) => self.rows[1],
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, Zeroable)]
+#[repr(u32)]
+pub enum ActionKind {
+    Pass = 0,
+    Drop,
+    /// Set Congestion Experienced, or drop a packet that is not ECN-capable.
+    Ecn,
+    Dscp,
+    Mark,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, Zeroable)]
+#[repr(C)]
+pub struct Action {
+    pub kind: ActionKind,
+    /// The DSCP or the mark.
+    pub value: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, Zeroable)]
+#[repr(u8)]
+pub enum RuleKind {
+    /// Everything conforms.
+    Allow = 0,
+    /// Everything exceeds.
+    Deny,
+    Police,
+}
+
+#[derive(Clone, Copy, Debug, NoUninit, Zeroable)]
+#[repr(C)]
+pub struct Rule {
+    pub counters_id: u32,
+    /// Of its [`RuleState`] and its flow table.
+    pub buckets_id: u32,
+    pub overhead_bytes: i16,
+    pub kind: RuleKind,
+    pub algorithm: Algorithm,
+    pub unit: Unit,
+    pub is_color_aware: bool,
+    pub observes: bool,
+    pub has_total: bool,
+    pub conform: Action,
+    pub exceed: Action,
+    pub violate: Action,
+    /// Roughly what the rule lets through. It only ranks rules by strictness.
+    pub allowance_bps: u64,
+    pub profiles: Profiles,
+    pub keying: Keying,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[repr(C)]
+pub struct Profiles {
+    pub committed: Profile,
+    pub second: Profile,
+    pub total: Profile,
+}
+
+impl Profiles {
+    pub fn each(&self) -> [&Profile; 3] {
+        [&self.committed, &self.second, &self.total]
+    }
+
+    /// See [`Profile::continuing`].
+    pub fn continuing(&self, running: &Self, start_ns: u64) -> Self {
+        Self {
+            committed: self.committed.continuing(&running.committed, start_ns),
+            second: self.second.continuing(&running.second, start_ns),
+            total: self.total.continuing(&running.total, start_ns),
+        }
+    }
+
+    #[inline(always)]
+    pub fn meter(&self, algorithm: Algorithm, now_ns: u64) -> Meter {
+        let second = if algorithm == Algorithm::TwoColor { Supply::zeroed() } else { self.second.at(now_ns) };
+        Meter { algorithm, committed: self.committed.at(now_ns), second }
+    }
+}
+
+/// The buckets that a rule has once. A cache line each, so that rules do not contend.
+#[derive(Debug, Default, Zeroable)]
+#[repr(C)]
+pub struct RuleState {
+    /// The rule's only meter or, with `per`, the one for keys that find no slot.
+    pub shared: Buckets,
+    pub total: Word,
+    pub neighbor_discovery: Word,
+    padding: [u64; 4],
+}
+
+impl RuleState {
+    pub fn words(&self) -> [&Word; 4] {
+        [&self.shared.committed, &self.shared.second, &self.total, &self.neighbor_discovery]
+    }
+}

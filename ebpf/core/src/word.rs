@@ -1,0 +1,45 @@
+//! A 64-bit word that all CPUs share.
+
+use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use bytemuck::Zeroable;
+
+#[derive(Debug, Default, Zeroable)]
+#[repr(transparent)]
+pub struct Word(AtomicU64);
+
+impl Word {
+    #[inline(always)]
+    pub fn get(&self) -> u64 {
+        // LLVM's BPF back end has no atomic load or store. An aligned 64-bit access is one anyway.
+        if cfg!(sluis_bpf) {
+            // SAFETY: the pointer comes from a live reference, and BPF reads the word in one piece.
+            unsafe { self.0.as_ptr().read_volatile() }
+        } else {
+            self.0.load(SeqCst)
+        }
+    }
+
+    #[inline(always)]
+    pub fn set(&self, value: u64) {
+        if cfg!(sluis_bpf) {
+            // SAFETY: as in `get`; the word has interior mutability.
+            unsafe { self.0.as_ptr().write_volatile(value) }
+        } else {
+            self.0.store(value, SeqCst);
+        }
+    }
+
+    /// Stores `new` if the word still holds `expected`. Returns what it held.
+    #[inline(always)]
+    pub fn compare_and_swap(&self, expected: u64, new: u64) -> u64 {
+        let (Ok(found) | Err(found)) = self.0.compare_exchange(expected, new, SeqCst, SeqCst);
+        found
+    }
+
+    /// Adds with wrap-around. Returns what the word held.
+    #[inline(always)]
+    pub fn add(&self, amount: i64) -> u64 {
+        self.0.fetch_add(amount as u64, SeqCst)
+    }
+}

@@ -1,0 +1,123 @@
+//! The BPF maps, seen as the core's [`Tables`].
+
+use aya_ebpf::{
+    bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE},
+    btf_maps::{Array, ArrayOfMaps, PerCpuArray},
+    helpers::bpf_ktime_get_ns,
+    macros::btf_map,
+};
+use sluis_core::{
+    counters::{RuleCounters, Totals},
+    flows::{Cell, Cells},
+    fragments::FRAGMENT_SLOTS,
+    tables::{Layout, Link, RULE_IDS, Rule, RuleState, Tables, VIRTUAL_CLOCK_WORD},
+    word::Word,
+};
+
+/// The daemon reads and writes these arrays as plain memory.
+const MAPPED: usize = BPF_F_MMAPABLE as usize;
+/// The size of an array that the daemon sets when it loads a policy.
+const SIZED_AT_LOAD: usize = 1;
+
+type FlowTable = Array<Cell, SIZED_AT_LOAD, { MAPPED | BPF_F_INNER_MAP as usize }>;
+
+// The daemon fills this in before the load. `mut` only keeps the compiler from folding the zeros in.
+#[unsafe(link_section = ".rodata.layout")]
+#[unsafe(no_mangle)]
+static mut LAYOUT: Layout = bytemuck::zeroed();
+
+#[btf_map]
+static WORDS: Array<u64, SIZED_AT_LOAD, MAPPED> = Array::new();
+#[btf_map]
+static LINKS: Array<Link, SIZED_AT_LOAD, MAPPED> = Array::new();
+#[btf_map]
+static RULES: Array<Rule, SIZED_AT_LOAD, MAPPED> = Array::new();
+
+#[btf_map]
+static BUCKETS: Array<RuleState, { RULE_IDS as usize }, MAPPED> = Array::new();
+#[btf_map]
+static FLOW_TABLES: ArrayOfMaps<FlowTable, { RULE_IDS as usize }> = ArrayOfMaps::new();
+#[btf_map]
+static FRAGMENTS: Array<Word, { FRAGMENT_SLOTS as usize }> = Array::new();
+#[btf_map]
+static COUNTERS: PerCpuArray<RuleCounters, { RULE_IDS as usize }> = PerCpuArray::new();
+#[btf_map]
+static TOTALS: PerCpuArray<Totals, 1> = PerCpuArray::new();
+
+pub struct Maps;
+
+struct FlowCells(&'static FlowTable);
+
+impl<'t> Cells<'t> for FlowCells {
+    #[inline(always)]
+    fn cell(&self, index: u32) -> Option<&'t Cell> {
+        self.0.get(index)
+    }
+}
+
+impl Tables for Maps {
+    #[inline(always)]
+    fn layout(&self) -> &Layout {
+        let layout = &raw const LAYOUT;
+        // SAFETY: the section is frozen before the program is loaded, so nothing writes to it.
+        unsafe { &*layout }
+    }
+
+    #[inline(always)]
+    fn word(&self, index: u32) -> Option<u64> {
+        WORDS.get(index).copied()
+    }
+
+    #[inline(always)]
+    fn link(&self, index: u32) -> Option<&Link> {
+        LINKS.get(index)
+    }
+
+    #[inline(always)]
+    fn rule(&self, index: u32) -> Option<&Rule> {
+        RULES.get(index)
+    }
+
+    #[inline(always)]
+    fn rule_state(&self, id: u32) -> Option<&RuleState> {
+        BUCKETS.get(id)
+    }
+
+    #[inline(always)]
+    fn flow_table(&self, id: u32) -> Option<impl Cells<'_>> {
+        FLOW_TABLES.get(id).map(FlowCells)
+    }
+
+    #[inline(always)]
+    fn fragment(&self, index: u32) -> Option<&Word> {
+        FRAGMENTS.get(index)
+    }
+
+    #[inline(always)]
+    fn count(&self, id: u32, update: impl FnOnce(&mut RuleCounters)) {
+        update_per_cpu(COUNTERS.get_ptr_mut(id), update);
+    }
+
+    #[inline(always)]
+    fn count_total(&self, update: impl FnOnce(&mut Totals)) {
+        update_per_cpu(TOTALS.get_ptr_mut(0), update);
+    }
+
+    #[inline(always)]
+    fn now_ns(&self) -> u64 {
+        if self.layout().has_virtual_clock {
+            return self.word(VIRTUAL_CLOCK_WORD).unwrap_or(0);
+        }
+        // SAFETY: the helper takes no arguments and is open to every program type.
+        unsafe { bpf_ktime_get_ns() }
+    }
+}
+
+#[inline(always)]
+fn update_per_cpu<T>(value: Option<*mut T>, update: impl FnOnce(&mut T)) {
+    if let Some(value) = value {
+        // SAFETY: the value is this CPU's own, and TC and XDP run with soft interrupts off, so no
+        // other program reaches it until this one returns.
+        update(unsafe { &mut *value });
+    }
+}

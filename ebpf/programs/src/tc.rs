@@ -1,0 +1,120 @@
+//! The TC programs, for TCX and clsact alike.
+
+use core::mem::MaybeUninit;
+
+use aya_ebpf::{
+    bindings::{__sk_buff, BPF_F_RECOMPUTE_CSUM, TC_ACT_SHOT, TC_ACT_UNSPEC, bpf_hdr_start_off::BPF_HDR_START_NET},
+    helpers::{bpf_skb_load_bytes, bpf_skb_load_bytes_relative, bpf_skb_store_bytes},
+    macros::classifier,
+    programs::TcContext,
+};
+use sluis_core::{
+    Verdict, decide,
+    frame::{Frame, Segmentation},
+    tables::Direction,
+};
+
+use crate::maps::Maps;
+
+#[classifier]
+pub fn sluis_ingress(context: TcContext) -> i32 {
+    run(Skb(context.skb.skb), Direction::Ingress)
+}
+
+#[classifier]
+pub fn sluis_egress(context: TcContext) -> i32 {
+    run(Skb(context.skb.skb), Direction::Egress)
+}
+
+/// Holds a hook's place while a change of policy is prepared.
+#[classifier]
+pub fn sluis_idle_tc(_context: TcContext) -> i32 {
+    TC_ACT_UNSPEC
+}
+
+#[inline(always)]
+fn run(mut skb: Skb, direction: Direction) -> i32 {
+    match decide(&Maps, &mut skb, direction) {
+        // Not TC_ACT_OK, which would hide the packet from the programs after us.
+        Verdict::Pass => TC_ACT_UNSPEC,
+        Verdict::Drop => TC_ACT_SHOT,
+    }
+}
+
+/// The context that the kernel passed in: valid for as long as the program runs.
+struct Skb(*mut __sk_buff);
+
+/// Reads a field of the context. Volatile, because the verifier takes only plain, whole accesses.
+macro_rules! field {
+    ($skb:expr, $name:ident) => {
+        // SAFETY: the context is valid, and TC programs may read this field.
+        unsafe { (&raw const (*$skb.0).$name).read_volatile() }
+    };
+}
+
+impl Frame for Skb {
+    #[inline(always)]
+    fn ifindex(&self) -> u32 {
+        field!(self, ifindex)
+    }
+
+    #[inline(always)]
+    fn length_bytes(&self) -> u32 {
+        field!(self, len)
+    }
+
+    /// The helper also reaches headers outside the linear part of the buffer.
+    #[inline(always)]
+    fn read<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
+        let mut bytes = MaybeUninit::<[u8; N]>::uninit();
+        // SAFETY: the helper checks the offset, and on success has written all N bytes.
+        unsafe {
+            (bpf_skb_load_bytes(self.0.cast(), offset, bytes.as_mut_ptr().cast(), N as u32) == 0)
+                .then(|| bytes.assume_init())
+        }
+    }
+
+    #[inline(always)]
+    fn write(&mut self, offset: u32, bytes: [u8; 2]) -> bool {
+        // SAFETY: the helper checks the offset, and reads two bytes from a two-byte array.
+        unsafe { bpf_skb_store_bytes(self.0, offset, bytes.as_ptr().cast(), 2, BPF_F_RECOMPUTE_CSUM.into()) == 0 }
+    }
+
+    /// An IP tunnel presents a packet with its outer headers still in front.
+    #[inline(always)]
+    fn raw_ip_offset(&self) -> u32 {
+        let mut start = [0u8; 8];
+        // SAFETY: the helper writes at most eight bytes to an eight-byte array.
+        let result =
+            unsafe { bpf_skb_load_bytes_relative(self.0.cast(), 0, start.as_mut_ptr().cast(), 8, BPF_HDR_START_NET) };
+        if result != 0 || self.read(0).map(u64::from_ne_bytes) == Some(u64::from_ne_bytes(start)) {
+            return 0;
+        }
+        let ip_bytes = match start {
+            [0x60..=0x6f, _, _, _, high, low, ..] => u32::from(u16::from_be_bytes([high, low])) + 40,
+            [_, _, high, low, ..] => u16::from_be_bytes([high, low]).into(),
+        };
+        self.length_bytes().saturating_sub(ip_bytes)
+    }
+
+    #[inline(always)]
+    fn offloaded_tag(&self) -> Option<u16> {
+        (field!(self, vlan_present) != 0).then(|| field!(self, vlan_tci) as u16)
+    }
+
+    #[inline(always)]
+    fn segmentation(&self) -> Segmentation {
+        Segmentation { payload_bytes: field!(self, gso_size), segments: field!(self, gso_segs) }
+    }
+
+    #[inline(always)]
+    fn mark(&self) -> u32 {
+        field!(self, mark)
+    }
+
+    #[inline(always)]
+    fn set_mark(&mut self, mark: u32) {
+        // SAFETY: the context is valid, and TC programs may write this field.
+        unsafe { (&raw mut (*self.0).mark).write_volatile(mark) }
+    }
+}

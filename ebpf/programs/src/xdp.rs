@@ -1,0 +1,58 @@
+//! The XDP program. It takes frames in several buffers, so jumbo frames are charged in full.
+
+use core::mem::MaybeUninit;
+
+use aya_ebpf::{
+    bindings::xdp_action::{XDP_DROP, XDP_PASS},
+    helpers::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes, bpf_xdp_store_bytes},
+    macros::xdp,
+    programs::XdpContext,
+};
+use sluis_core::{Verdict, decide, frame::Frame, tables::Direction};
+
+use crate::maps::Maps;
+
+#[xdp(frags)]
+pub fn sluis_xdp(context: XdpContext) -> u32 {
+    match decide(&Maps, &mut Buffer(context), Direction::Ingress) {
+        Verdict::Pass => XDP_PASS,
+        Verdict::Drop => XDP_DROP,
+    }
+}
+
+/// Holds a hook's place while a change of policy is prepared.
+#[xdp(frags)]
+pub fn sluis_idle_xdp(_context: XdpContext) -> u32 {
+    XDP_PASS
+}
+
+struct Buffer(XdpContext);
+
+impl Frame for Buffer {
+    #[inline(always)]
+    fn ifindex(&self) -> u32 {
+        self.0.ingress_ifindex() as u32
+    }
+
+    #[inline(always)]
+    fn length_bytes(&self) -> u32 {
+        // SAFETY: the context is the one that the kernel passed in.
+        unsafe { bpf_xdp_get_buff_len(self.0.ctx) as u32 }
+    }
+
+    #[inline(always)]
+    fn read<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
+        let mut bytes = MaybeUninit::<[u8; N]>::uninit();
+        // SAFETY: the helper checks the offset, and on success has written all N bytes.
+        unsafe {
+            (bpf_xdp_load_bytes(self.0.ctx, offset, bytes.as_mut_ptr().cast(), N as u32) == 0)
+                .then(|| bytes.assume_init())
+        }
+    }
+
+    #[inline(always)]
+    fn write(&mut self, offset: u32, mut bytes: [u8; 2]) -> bool {
+        // SAFETY: the helper checks the offset, and reads two bytes from a two-byte array.
+        unsafe { bpf_xdp_store_bytes(self.0.ctx, offset, bytes.as_mut_ptr().cast(), 2) == 0 }
+    }
+}

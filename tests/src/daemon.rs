@@ -1,0 +1,135 @@
+//! An instance of sluis in a namespace, driven through its command line as a user would.
+
+use std::{
+    env, fs,
+    path::PathBuf,
+    process::Command,
+    thread,
+};
+
+use rustix::process::Signal;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{
+    namespace::Namespace,
+    process::{Outcome, Process},
+    topology::Network,
+    wait_until,
+};
+
+/// Names the binary under test. Without it, that is the `sluis` that cargo built beside this program.
+pub const BINARY_VARIABLE: &str = "SLUIS_LAB_BINARY";
+
+pub fn binary() -> PathBuf {
+    env::var_os(BINARY_VARIABLE).map(PathBuf::from).unwrap_or_else(|| {
+        let program = env::current_exe().unwrap();
+        let mut beside = program.ancestors().skip(1).take(2).map(|folder| folder.join("sluis"));
+        beside.find(|path| path.is_file()).expect("the sluis binary is not built: run this with `cargo xtask`")
+    })
+}
+
+/// One `[[rule]]`. `keys` are TOML lines, which may also stand apart by `; `.
+pub fn rule(name: &str, interface: &str, direction: &str, keys: &str) -> String {
+    format!("[[rule]]\nname = {name:?}\ninterface = {interface:?}\ndirection = {direction:?}\n{}\n", keys.replace("; ", "\n"))
+}
+
+pub struct Instance {
+    pub namespace: Namespace,
+    folder: TempDir,
+    daemon: Option<Process>,
+}
+
+impl Instance {
+    /// With no daemon yet.
+    pub fn new(namespace: &Namespace) -> Self {
+        Self { namespace: namespace.clone(), folder: TempDir::new().unwrap(), daemon: None }
+    }
+
+    pub fn running(namespace: &Namespace, policy: &str) -> Self {
+        let mut instance = Self::new(namespace);
+        instance.start(policy);
+        instance
+    }
+
+    /// Runs one rule, named `test`, on the traffic from the network's sender to its receiver.
+    pub fn with_rule(network: &Network, direction: &str, keys: &str) -> Self {
+        let host = network.enforcer(direction);
+        Self::running(&host.namespace, &rule("test", host.interface, direction, keys))
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.folder.path().join("state")
+    }
+
+    /// Returns the file's path.
+    pub fn write(&self, name: &str, text: &str) -> String {
+        let path = self.folder.path().join(name);
+        fs::write(&path, text).unwrap();
+        path.display().to_string()
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = self.namespace.command(binary());
+        command.arg("--state-dir").arg(self.state_dir()).args(arguments.split_whitespace());
+        command
+    }
+
+    pub fn sluis(&self, arguments: &str) -> Outcome {
+        Outcome::of(&mut self.command(arguments))
+    }
+
+    /// Returns once the policy is in force.
+    pub fn start(&mut self, policy: &str) {
+        let path = self.write("policy.toml", policy);
+        let mut daemon = Process::spawn(&mut self.command(&format!("run {path}")));
+        wait_until("the policy is in force", || {
+            assert!(!daemon.has_exited(), "the daemon did not start:\n{}", daemon.output());
+            self.sluis("status").code == Some(0)
+        });
+        self.daemon = Some(daemon);
+    }
+
+    /// For a start that is meant to fail.
+    pub fn try_run(&self, policy: &str) -> Outcome {
+        let mut daemon = Process::spawn(&mut self.command(&format!("run {}", self.write("other.toml", policy))));
+        Outcome { code: daemon.wait().code(), stdout: String::new(), stderr: daemon.output() }
+    }
+
+    pub fn daemon(&mut self) -> &mut Process {
+        self.daemon.as_mut().expect("no daemon was started")
+    }
+
+    /// Returns the daemon's exit code.
+    pub fn stop_with(&mut self, signal: Signal) -> Option<i32> {
+        self.daemon().signal(signal);
+        self.daemon().wait().code()
+    }
+
+    pub fn status(&self) -> Value {
+        self.sluis("status --json").json()
+    }
+
+    pub fn rule(&self, name: &str) -> Value {
+        let status = self.status();
+        status["rules"].as_array().unwrap().iter().find(|rule| rule["name"] == name).expect("no such rule").clone()
+    }
+}
+
+/// A counter of a rule or of the whole status, such as `conform`.
+pub fn packets(status: &Value, counter: &str) -> u64 {
+    status[counter]["packets"].as_u64().unwrap_or_else(|| panic!("no counter {counter} in {status}"))
+}
+
+pub fn bytes(status: &Value, counter: &str) -> u64 {
+    status[counter]["bytes"].as_u64().unwrap_or_else(|| panic!("no counter {counter} in {status}"))
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        if let Some(daemon) = self.daemon.take().filter(|_| thread::panicking()) {
+            eprintln!("the daemon's log:\n{}", daemon.output());
+        }
+        let _ = self.command("off").output();
+    }
+}

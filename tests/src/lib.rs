@@ -1,0 +1,52 @@
+//! A laboratory for the tests, the demo and the benchmarks: network namespaces, the daemon in one
+//! of them, and traffic. It never touches the machine's own interfaces.
+//!
+//! Everything here panics on failure, and cleans up when it is dropped.
+
+pub mod daemon;
+pub mod frames;
+pub mod namespace;
+pub mod process;
+pub mod raw;
+pub mod tcp;
+pub mod topology;
+pub mod udp;
+
+use std::{
+    env, thread,
+    time::{Duration, Instant},
+};
+
+pub const MBIT: u64 = 1_000_000;
+
+/// Set in the virtual machine, whose emulated CPU cannot carry more than about 50 Mbit/s.
+pub const EMULATED_VARIABLE: &str = "SLUIS_LAB_EMULATED";
+
+pub fn is_emulated() -> bool {
+    env::var_os(EMULATED_VARIABLE).is_some()
+}
+
+/// Polls until `condition` holds, and returns how long that took.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) -> Duration {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(30), "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+    start.elapsed()
+}
+
+#[track_caller]
+pub fn assert_within(what: &str, measured: f64, expected: f64, tolerance: f64) {
+    let error = measured / expected - 1.0;
+    println!("{what}: {:+.2}%", 100.0 * error);
+    assert!(error.abs() <= tolerance, "{what}: {measured} is not within {}% of {expected}", 100.0 * tolerance);
+}
+
+/// The value that `share` of `values` are at or under.
+pub fn percentile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    values[((values.len() as f64 * share).ceil() as usize).saturating_sub(1)]
+}

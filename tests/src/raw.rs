@@ -1,0 +1,74 @@
+//! Frames that no socket of the IP stack would send.
+
+use std::{
+    fs::File,
+    io::Write,
+    mem,
+    os::fd::{AsRawFd, OwnedFd},
+};
+
+use rustix::net::{AddressFamily, SocketType, socket};
+
+use crate::{namespace::Namespace, topology::Host};
+
+const PACKET_VNET_HDR: i32 = 15;
+
+/// Sends Ethernet frames as a virtual machine does, behind a virtio header.
+pub struct RawSocket(File);
+
+impl RawSocket {
+    pub fn new(host: &Host) -> Self {
+        let socket: OwnedFd = host.namespace.enter(|| socket(AddressFamily::PACKET, SocketType::RAW, None)).unwrap();
+        // SAFETY: the struct holds only integers, for which zero is valid.
+        let mut address: libc::sockaddr_ll = unsafe { mem::zeroed() };
+        (address.sll_family, address.sll_ifindex) = (libc::AF_PACKET as u16, host.namespace.ifindex(host.interface) as i32);
+        let (descriptor, on) = (socket.as_raw_fd(), 1i32);
+        // SAFETY: each pointer is to a live value of the size that is passed with it.
+        let results = unsafe {
+            [
+                libc::setsockopt(descriptor, libc::SOL_PACKET, PACKET_VNET_HDR, (&raw const on).cast(), 4),
+                libc::bind(descriptor, (&raw const address).cast(), size_of_val(&address) as u32),
+            ]
+        };
+        assert_eq!(results, [0, 0]);
+        Self(socket.into())
+    }
+
+    pub fn send(&self, frame: &[u8]) {
+        self.send_behind([0, 0], [0; 4], frame);
+    }
+
+    /// Only the Ethernet header lands in the buffer's linear part. The frame must be over a page long.
+    pub fn send_nonlinear(&self, frame: &[u8]) {
+        self.send_behind([0, 0], [14, 0, 0, 0], frame);
+    }
+
+    /// A TCP aggregate over IPv4, without options, for the kernel to cut into segments.
+    pub fn send_aggregate(&self, frame: &[u8], segment_payload_bytes: u16) {
+        const NEEDS_CHECKSUM: u8 = 1;
+        const GSO_TCPV4: u8 = 1;
+        self.send_behind([NEEDS_CHECKSUM, GSO_TCPV4], [54, segment_payload_bytes, 34, 16], frame);
+    }
+
+    /// `sizes` are the header length, the segment size, and the checksum's start and offset.
+    fn send_behind(&self, flags_and_type: [u8; 2], sizes: [u16; 4], frame: &[u8]) {
+        let message = [&flags_and_type, sizes.map(u16::to_ne_bytes).as_flattened(), frame].concat();
+        // A frame that an egress rule drops shows as a lack of buffers.
+        if let Err(error) = (&self.0).write(&message) {
+            assert_eq!(error.raw_os_error(), Some(libc::ENOBUFS), "cannot send a raw frame: {error}");
+        }
+    }
+}
+
+/// Makes a tun device. What is written to the file arrives on it.
+pub fn create_tun(namespace: &Namespace, name: &str) -> File {
+    let file = namespace.enter(|| File::options().read(true).write(true).open("/dev/net/tun")).unwrap();
+    // SAFETY: the struct holds only integers and pointers, for which zero is valid.
+    let mut request: libc::ifreq = unsafe { mem::zeroed() };
+    request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte as libc::c_char);
+    request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI) as i16;
+    // SAFETY: TUNSETIFF takes a pointer to an `ifreq`, which outlives the call.
+    assert_eq!(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &raw mut request) }, 0);
+    namespace.run(&format!("ip link set {name} up"));
+    file
+}

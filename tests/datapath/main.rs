@@ -1,1 +1,10 @@
-fn main(){}
+//! The kernel programs on a virtual clock, through `BPF_PROG_TEST_RUN`. Every packet also goes
+//! through the host build of the core, and the two must agree. Needs root.
+
+mod actions;
+mod classifier;
+mod headers;
+mod keys;
+mod races;
+mod rates;
+mod twin;

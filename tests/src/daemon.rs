@@ -1,11 +1,6 @@
 //! An instance of sluis in a namespace, driven through its command line as a user would.
 
-use std::{
-    env, fs,
-    path::PathBuf,
-    process::Command,
-    thread,
-};
+use std::{env, fs, path::PathBuf, process::Command, thread};
 
 use rustix::process::Signal;
 use serde_json::Value;
@@ -31,7 +26,10 @@ pub fn binary() -> PathBuf {
 
 /// One `[[rule]]`. `keys` are TOML lines, which may also stand apart by `; `.
 pub fn rule(name: &str, interface: &str, direction: &str, keys: &str) -> String {
-    format!("[[rule]]\nname = {name:?}\ninterface = {interface:?}\ndirection = {direction:?}\n{}\n", keys.replace("; ", "\n"))
+    format!(
+        "[[rule]]\nname = {name:?}\ninterface = {interface:?}\ndirection = {direction:?}\n{}\n",
+        keys.replace("; ", "\n")
+    )
 }
 
 pub struct Instance {

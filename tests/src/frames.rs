@@ -81,7 +81,10 @@ impl Ip {
             let (offset, mut packet) = (position * payload_bytes, Self([header, piece].concat()));
             let more = u16::from(offset + piece.len() < payload.len());
             if self.is_ipv6() {
-                return packet.with_extension(44, &[&[0], &(offset as u16 | more).to_be_bytes()[..], &u32::from(id).to_be_bytes()].concat());
+                return packet.with_extension(
+                    44,
+                    &[&[0], &(offset as u16 | more).to_be_bytes()[..], &u32::from(id).to_be_bytes()].concat(),
+                );
             }
             packet.0[4..8].copy_from_slice([id, more << 13 | (offset / 8) as u16].map(u16::to_be_bytes).as_flattened());
             packet.mended()
@@ -115,7 +118,8 @@ impl Ip {
     }
 
     pub fn in_mpls(&self, labels: u32) -> Link {
-        let label = |position: u32| ((100 + position) << 12 | u32::from(position + 1 == labels) << 8 | 64).to_be_bytes();
+        let label =
+            |position: u32| ((100 + position) << 12 | u32::from(position + 1 == labels) << 8 | 64).to_be_bytes();
         Link { ethertype: 0x8847, bytes: (0..labels).flat_map(label).chain(self.0.clone()).collect() }
     }
 }

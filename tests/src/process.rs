@@ -66,7 +66,8 @@ pub struct Outcome {
 
 impl Outcome {
     pub fn of(command: &mut Command) -> Self {
-        let Output { status, stdout, stderr } = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+        let Output { status, stdout, stderr } =
+            command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
         let text = |bytes| String::from_utf8(bytes).unwrap();
         Self { code: status.code(), stdout: text(stdout), stderr: text(stderr) }
     }

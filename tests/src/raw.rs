@@ -21,7 +21,8 @@ impl RawSocket {
         let socket: OwnedFd = host.namespace.enter(|| socket(AddressFamily::PACKET, SocketType::RAW, None)).unwrap();
         // SAFETY: the struct holds only integers, for which zero is valid.
         let mut address: libc::sockaddr_ll = unsafe { mem::zeroed() };
-        (address.sll_family, address.sll_ifindex) = (libc::AF_PACKET as u16, host.namespace.ifindex(host.interface) as i32);
+        (address.sll_family, address.sll_ifindex) =
+            (libc::AF_PACKET as u16, host.namespace.ifindex(host.interface) as i32);
         let (descriptor, on) = (socket.as_raw_fd(), 1i32);
         // SAFETY: each pointer is to a live value of the size that is passed with it.
         let results = unsafe {

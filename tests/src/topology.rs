@@ -30,7 +30,8 @@ impl Host {
     /// Joins two hosts with a new veth pair. Each knows the other's MAC address from the start.
     pub fn connect(&self, peer: &Self, options: &str) {
         let (name, peer_name, peer_path) = (self.interface, peer.interface, peer.namespace.path());
-        self.namespace.run(&format!("ip link add {name} {options} type veth peer name {peer_name} {options} netns {peer_path}"));
+        self.namespace
+            .run(&format!("ip link add {name} {options} type veth peer name {peer_name} {options} netns {peer_path}"));
         for (host, other) in [(self, peer), (peer, self)] {
             let Self { namespace, interface, ipv4, ipv6, .. } = host;
             let batch = format!(

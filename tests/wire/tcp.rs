@@ -1,18 +1,35 @@
-//! TCP through a policer with default settings.
+//! TCP through a policer for which only `cir` is given.
 
-use sluis_lab::{MBIT, daemon::Instance, tcp::Bulk, topology::Network};
+use sluis_lab::{MBIT, tcp::Bulk, topology::Network};
+
+use crate::support::{HOOKS, start_on};
+
+fn gets_95_percent_of_cir(hooks: &[(&str, &str)], rates_mbit: &[u64]) {
+    for (&hook, &mbit) in hooks.iter().flat_map(|hook| rates_mbit.iter().map(move |mbit| (hook, mbit))) {
+        // A policed flow sleeps most of the time, so the two do not disturb each other.
+        let run = |congestion_control| {
+            let network = Network::pair();
+            let _sluis = start_on(&network, hook, &[("test", &format!(r#"cir = "{mbit}mbit""#))]);
+            let share = Bulk::new(congestion_control, 1, 6).run(&network).wire_bps() / (mbit * MBIT) as f64;
+            println!("{congestion_control} at {mbit} Mbit/s, {hook:?}: {:.1}% of CIR", 100.0 * share);
+            // Above CIR there is only the first burst.
+            assert!((0.95..1.07).contains(&share));
+        };
+        std::thread::scope(|scope| {
+            ["cubic", "bbr"]
+                .map(|name| scope.spawn(move || run(name)))
+                .into_iter()
+                .for_each(|flow| flow.join().unwrap())
+        });
+    }
+}
 
 #[test]
-fn probe() {
-    for direction in std::env::var("D").unwrap().split(',') {
-    for mbit in std::env::var("R").unwrap().split(',').map(|r| r.parse::<u64>().unwrap()) {
-        for cc in ["cubic", "bbr"] {
-            if !std::env::var("C").unwrap().contains(cc) { continue; }
-            let network = Network::pair();
-            let sluis = Instance::with_rule(&network, direction, &format!("cir = \"{mbit}mbit\"; {}", std::env::var("K").unwrap_or_default()));
-            let t = Bulk::new(cc, 1, 5).run(&network);
-            let by: Vec<_> = t.wire_bps_by_second().iter().map(|b| (b / (mbit * MBIT) as f64 * 100.0).round()).collect();
-            println!("{direction} {mbit} {cc}: {:.1}% {by:?} retr {} drop {}", t.wire_bps() / (mbit * MBIT) as f64 * 100.0, t.retransmissions(), sluis.rule("test")["dropped"]["packets"]);
-        }
-    }}
+fn burst_too_small_never_at_5_mbit() {
+    gets_95_percent_of_cir(&HOOKS[..3], &[5]);
+}
+
+#[test]
+fn native_burst_too_small_never_from_50_to_500_mbit() {
+    gets_95_percent_of_cir(&HOOKS[..3], &[50, 300, 500]);
 }

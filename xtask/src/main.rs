@@ -1,1 +1,27 @@
-fn main(){}
+//! `cargo xtask`: the demo and the tests, each with all its own set-up.
+
+mod build;
+mod demo;
+mod root;
+mod test;
+mod tools;
+mod vm;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Send real traffic through the real daemon on a veth pair, and show what arrives
+    Demo,
+    /// Run the tests
+    Test(test::Arguments),
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Demo => root::in_lab(build::Profile::Dev, &[tools::IP, tools::IPERF3], demo::run),
+        Task::Test(arguments) => test::run(&arguments),
+    }
+}

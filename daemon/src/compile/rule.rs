@@ -4,6 +4,7 @@ use bytemuck::Zeroable;
 use sluis_core::{
     bucket::Profile,
     clock::Clock,
+    early_loss,
     flows::{Key, Keying},
     meter::Algorithm,
     size::{TOKENS_PER_PACKET, Unit},
@@ -32,6 +33,7 @@ pub fn compile_rule(rule: &Rule, position: u32, full_frame_bytes: u32, start_ns:
             unit: limit.cir.unit,
             is_color_aware: limit.color_aware,
             has_total: limit.total().is_some(),
+            loses_early: loses_early(limit, full_frame_bytes),
             conform: action(limit.conform),
             exceed: action(limit.exceed),
             violate: action(limit.violate),
@@ -42,6 +44,12 @@ pub fn compile_rule(rule: &Rule, position: u32, full_frame_bytes: u32, start_ns:
         },
     };
     if rule.restricts() { compiled } else { tables::Rule { allowance_bps: u64::MAX, ..compiled } }
+}
+
+/// Only for a policer whose bucket was left to us. One with a stated `bc` is the textbook's.
+fn loses_early(limit: &Limit, full_frame_bytes: u32) -> bool {
+    let is_plain = Limit { per: None, overhead_bytes: 0, ..limit.clone() } == Limit::plain(limit.cir);
+    is_plain && limit.cir.unit == Unit::Bits && limit.bursts(full_frame_bytes).bc >= early_loss::MIN_BURST_BITS
 }
 
 fn algorithm(marker: Marker) -> Algorithm {

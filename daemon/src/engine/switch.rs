@@ -91,13 +91,14 @@ impl Engine {
             }
         }
         let lead_ns = RATE_CHANGE_LEAD_NS + next.hooks.len() as u64 * RATE_CHANGE_LEAD_PER_HOOK_NS;
-        continue_clocks(&mut next.rules, inheritances, lead_ns);
+        continue_clocks(&mut next.rules, inheritances, now_ns() + lead_ns);
         next.datapath.write_rules(&next.rules)?;
 
         self.point_hooks(&next.hooks, &next.datapath)?;
         for hook in leaving {
             self.hooks().switch(hook, next.datapath.program_fd(hook.idle_program())?)?;
         }
+        wait_for_clocks(&next.rules);
         Ok(())
     }
 
@@ -145,17 +146,16 @@ impl Engine {
 }
 
 /// Makes each rule count on from the clocks of the rule whose buckets it inherits.
-fn continue_clocks(rules: &mut [Rule], inheritances: &[Inheritance], lead_ns: u64) {
-    let running = || inheritances.iter().map(|inheritance| inheritance.levels_from().and_then(|old| old.profiles));
-    // A profile holds two clocks, so the last change of rate must have begun before the next is set.
-    let last_start_ns =
-        running().flatten().flat_map(|profiles| profiles.each().map(|profile| profile.clock.start_ns)).max();
-    thread::sleep(Duration::from_nanos(last_start_ns.unwrap_or(0).saturating_sub(now_ns())));
-
-    let start_ns = now_ns() + lead_ns;
-    for (rule, running) in rules.iter_mut().zip(running()) {
-        if let Some(running) = running {
+fn continue_clocks(rules: &mut [Rule], inheritances: &[Inheritance], start_ns: u64) {
+    for (rule, inheritance) in rules.iter_mut().zip(inheritances) {
+        if let Some(running) = inheritance.levels_from().and_then(|old| old.profiles) {
             rule.profiles = rule.profiles.continuing(&running, start_ns);
         }
     }
+}
+
+/// A change is done only when its rates hold. Besides, a profile has room for one change at a time.
+fn wait_for_clocks(rules: &[Rule]) {
+    let last_start_ns = rules.iter().flat_map(|rule| rule.profiles.each()).map(|profile| profile.clock.start_ns).max();
+    thread::sleep(Duration::from_nanos(last_start_ns.unwrap_or(0).saturating_sub(now_ns())));
 }

@@ -4,7 +4,7 @@ use crate::{
     bucket::Profile,
     classify::classify,
     clock::Clock,
-    fragments,
+    early_loss, fragments,
     frame::Frame,
     meter::{Algorithm, Buckets, Color, Meter},
     packet::{Depth, Packet, Wide},
@@ -86,6 +86,9 @@ fn police(tables: &impl Tables, case: &Case) -> Color {
 
     let cost = case.size.cost(rule.unit, rule.overhead_bytes);
     let buckets = find_buckets(tables, case, &meter);
+    if rule.loses_early && early_loss::strikes(meter.committed, buckets, case.packet, case.size, cost, now_ns) {
+        return Color::Yellow;
+    }
     let color = meter.color(buckets, cost, arrival);
 
     // The key's own meter goes first, so that a greedy key cannot use up the total of the others.

@@ -13,6 +13,7 @@ pub mod classify;
 pub mod clock;
 pub mod counters;
 mod decide;
+pub mod early_loss;
 pub mod flows;
 pub mod fragments;
 pub mod frame;

@@ -135,6 +135,9 @@ pub struct Rule {
     pub is_color_aware: bool,
     pub observes: bool,
     pub has_total: bool,
+    /// See [`early_loss`](crate::early_loss).
+    pub loses_early: bool,
+    pub padding: [u8; 7],
     pub conform: Action,
     pub exceed: Action,
     pub violate: Action,

@@ -1,0 +1,229 @@
+//! First match wins: the tables against a plain scan of the rules.
+
+use std::{
+    fmt::Write,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
+
+use proptest::{option, prelude::*};
+use sluis::{kernel::datapath::ProgramKind, simulation::HostFrame};
+use sluis_core::hash::mix;
+use sluis_lab::frames::Ip;
+
+use crate::twin::{Twin, seeded};
+
+/// Few enough values that rules and packets meet, with both ends of each key's range among them.
+const PORTS: [u32; 6] = [0, 1, 53, 54, 40_000, 65_535];
+const MARKS: [u32; 4] = [0, 1, 1 << 31, u32::MAX];
+const VLANS: [u32; 3] = [1, 208, 4094];
+const DSCPS: [u32; 3] = [0, 46, 63];
+
+fn address(is_ipv6: bool) -> impl Strategy<Value = IpAddr> {
+    let part = || prop::sample::select(vec![0u64, 1, 2, 1 << 63, u64::MAX]);
+    (part(), part()).prop_map(move |(high, low)| match is_ipv6 {
+        true => Ipv6Addr::from(u128::from(high) << 64 | u128::from(low)).into(),
+        false => Ipv4Addr::from((high.rotate_left(16) as u32) << 16 | low.rotate_left(1) as u32 & 0xffff).into(),
+    })
+}
+
+type Spans = Option<Vec<(u32, u32)>>;
+type Prefixes = Option<Vec<(IpAddr, u32)>>;
+
+#[derive(Clone, Debug)]
+struct Rule {
+    addresses: [Prefixes; 2],
+    is_udp: Option<bool>,
+    /// Source, destination, either.
+    ports: [Spans; 3],
+    dscp: Spans,
+    vlans: [Spans; 2],
+    mark: Spans,
+    is_ipv6: Option<bool>,
+}
+
+#[derive(Clone, Debug)]
+struct Packet {
+    addresses: [IpAddr; 2],
+    is_udp: bool,
+    ports: [u32; 2],
+    dscp: u32,
+    vlans: Vec<u32>,
+    mark: u32,
+}
+
+fn spans(values: &'static [u32]) -> impl Strategy<Value = Spans> {
+    let span = (prop::sample::select(values), prop::sample::select(values))
+        .prop_map(|(one, other)| (one.min(other), one.max(other)));
+    option::weighted(0.45, prop::collection::vec(span, 1..3))
+}
+
+fn prefixes() -> impl Strategy<Value = Prefixes> {
+    // One of each family, so that no rule contradicts itself.
+    option::weighted(
+        0.6,
+        (address(false), 0..=32u32, address(true), 0..=128u32)
+            .prop_map(|(v4, short, v6, long)| vec![(v4, short), (v6, long)]),
+    )
+}
+
+fn rule() -> impl Strategy<Value = Rule> {
+    let ports = [spans(&PORTS), spans(&PORTS), spans(&PORTS)];
+    let (is_udp, is_ipv6) = (option::of(any::<bool>()), option::weighted(0.2, any::<bool>()));
+    ([prefixes(), prefixes()], is_udp, ports, spans(&DSCPS), [spans(&VLANS), spans(&VLANS)], spans(&MARKS), is_ipv6)
+        .prop_map(|(addresses, is_udp, ports, dscp, vlans, mark, is_ipv6)| Rule {
+            addresses,
+            is_udp,
+            ports,
+            dscp,
+            vlans,
+            mark,
+            is_ipv6,
+        })
+}
+
+fn packet() -> impl Strategy<Value = Packet> {
+    let one_of = prop::sample::select::<u32>;
+    let addresses = any::<bool>().prop_flat_map(|is_ipv6| [address(is_ipv6), address(is_ipv6)]);
+    let vlans = prop::collection::vec(one_of(&VLANS[..]), 0..3);
+    (addresses, any::<bool>(), [one_of(&PORTS[..]), one_of(&PORTS[..])], one_of(&DSCPS[..]), vlans, one_of(&MARKS[..]))
+        .prop_map(|(addresses, is_udp, ports, dscp, vlans, mark)| Packet {
+            addresses,
+            is_udp,
+            ports,
+            dscp,
+            vlans,
+            mark,
+        })
+}
+
+impl Rule {
+    fn keys(&self) -> String {
+        let list = |key: &str, items: Vec<String>| format!("{key} = {items:?}");
+        let spans = |key, spans: &Spans| {
+            Some(list(key, spans.as_ref()?.iter().map(|(first, last)| format!("{first}-{last}")).collect()))
+        };
+        let prefixes = |key, nets: &Prefixes| {
+            Some(list(key, nets.as_ref()?.iter().map(|(net, length)| format!("{net}/{length}")).collect()))
+        };
+        let keys = [
+            prefixes("src", &self.addresses[0]),
+            prefixes("dst", &self.addresses[1]),
+            self.is_udp.map(|is_udp| format!("protocol = {}", if is_udp { 17 } else { 6 })),
+            spans("src-port", &self.ports[0]),
+            spans("dst-port", &self.ports[1]),
+            spans("port", &self.ports[2]),
+            spans("dscp", &self.dscp),
+            spans("vlan", &self.vlans[0]),
+            spans("inner-vlan", &self.vlans[1]),
+            spans("mark", &self.mark),
+            self.is_ipv6.map(|is_ipv6| format!("ip-version = {}", if is_ipv6 { 6 } else { 4 })),
+        ];
+        format!(r#"action = "pass"; match = {{ {} }}"#, keys.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+
+    fn matches(&self, packet: &Packet) -> bool {
+        let within = |spans: &Spans, value: Option<&u32>| {
+            spans.as_ref().is_none_or(|spans| {
+                spans.iter().any(|&(first, last)| value.is_some_and(|value| (first..=last).contains(value)))
+            })
+        };
+        let in_prefix = |address: IpAddr, &(net, length): &(IpAddr, u32)| match (address, net) {
+            (IpAddr::V4(address), IpAddr::V4(net)) => (address.to_bits() ^ net.to_bits()).leading_zeros() >= length,
+            (IpAddr::V6(address), IpAddr::V6(net)) => (address.to_bits() ^ net.to_bits()).leading_zeros() >= length,
+            _ => false,
+        };
+        (0..2).all(|side| {
+            self.addresses[side]
+                .as_ref()
+                .is_none_or(|nets| nets.iter().any(|net| in_prefix(packet.addresses[side], net)))
+                && within(&self.ports[side], Some(&packet.ports[side]))
+                && within(&self.vlans[side], packet.vlans.get(side))
+        }) && packet.ports.iter().any(|port| within(&self.ports[2], Some(port)))
+            && self.is_udp.is_none_or(|is_udp| is_udp == packet.is_udp)
+            && self.is_ipv6.is_none_or(|is_ipv6| is_ipv6 == packet.addresses[0].is_ipv6())
+            && within(&self.dscp, Some(&packet.dscp))
+            && within(&self.mark, Some(&packet.mark))
+    }
+}
+
+impl Packet {
+    fn frame(&self) -> HostFrame {
+        let ([src, dst], [from, to]) =
+            (self.addresses.map(|address| address.to_string()), self.ports.map(|port| port as u16));
+        let ip = if self.is_udp { Ip::udp(&src, &dst, from, to, 100) } else { Ip::tcp(&src, &dst, from, to, 0x10, 9) };
+        let link = ip.with_traffic_class((self.dscp as u8) << 2).payload();
+        let link = self.vlans.iter().rfold(link, |link, &id| link.tagged(0x8100, 0, id as u16));
+        HostFrame { mark: self.mark, ..Twin::frame(link.frame()) }
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(40))]
+
+    #[test]
+    fn the_first_matching_rule_takes_the_packet(rules in prop::collection::vec(rule(), 1..300), packets in prop::collection::vec(packet(), 200)) {
+        let mut twin = Twin::tc(&rules.iter().map(Rule::keys).collect::<Vec<_>>());
+        for packet in packets {
+            prop_assert_eq!(twin.taker(packet.frame()), rules.iter().position(|rule| rule.matches(&packet)), "{:?}", packet);
+        }
+    }
+}
+
+#[test]
+fn each_of_4096_rules_is_found_even_when_every_summary_misleads() {
+    // Neighbouring rules agree with a packet on one key each, so no word can be ruled out early.
+    let keys = |position: usize| match position {
+        4095 => "src-port = 1, dst-port = 2, mark = 0, dscp = 0, port = 1, protocol = 17, syn = false".to_owned(),
+        _ if position.is_multiple_of(2) => format!("src-port = 1, dst-port = {}", 1000 + position),
+        _ => format!("src-port = {}, dst-port = 2", 1000 + position),
+    };
+    let rules: Vec<_> =
+        (0..4096).map(|position| format!(r#"action = "pass"; match = {{ {} }}"#, keys(position))).collect();
+    let mut twin = Twin::tc(&rules);
+    for (src_port, dst_port, expected) in [
+        (1, 1000, Some(0)),
+        (1063, 2, Some(63)),
+        (1, 1064, Some(64)),
+        (5093, 2, Some(4093)),
+        (1, 2, Some(4095)),
+        (1, 3, None),
+    ] {
+        assert_eq!(twin.rule_for(&Ip::udp("10.0.0.1", "10.0.0.2", src_port, dst_port, 100).frame()), expected);
+    }
+}
+
+#[test]
+fn a_list_holds_a_million_prefixes() {
+    let entries: u64 = if sluis_lab::is_emulated() { 20_000 } else { 1_000_000 };
+    // Listed addresses are even, so the odd one beside each is not on the list.
+    let address = |number: u64, odd: u64| -> IpAddr {
+        match number % 2 {
+            0 => Ipv4Addr::from((mix(number) & !1 | odd) as u32).into(),
+            _ => Ipv6Addr::from(
+                0x2001 << 112 | u128::from(mix(number) >> 16) << 64 | u128::from(mix(!number) & !1 | odd),
+            )
+            .into(),
+        }
+    };
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(
+        &file,
+        (0..entries)
+            .fold(String::new(), |mut text, number| writeln!(text, "{}", address(number, 0)).map(|()| text).unwrap()),
+    )
+    .unwrap();
+    let list = format!("[list.bad]\nfile = {:?}", file.path());
+    let mut twin = Twin::with_tables(ProgramKind::Xdp, &list, &[r#"match = { src = "@bad" }; action = "drop""#]);
+    for (number, odd) in (0..entries).step_by(97).flat_map(|number| [(number, 0), (number, 1)]) {
+        let src = address(number, odd);
+        let frame = Ip::udp(&src.to_string(), if src.is_ipv4() { "10.0.0.1" } else { "::1" }, 1, 2, 100).frame();
+        assert_eq!(twin.passes(&frame), odd == 1, "{src}");
+    }
+}
+
+#[test]
+fn an_ipv6_packet_cannot_pose_as_an_allowed_ipv4_address() {
+    let mut twin = Twin::tc(&[r#"match = { src = "10.0.0.1" }; action = "pass""#, r#"action = "drop""#]);
+    assert!(twin.passes(&Ip::udp("10.0.0.1", "10.0.0.2", 1, 2, 100).frame()));
+    assert!(!twin.passes(&Ip::udp("::ffff:10.0.0.1", "fd00::2", 1, 2, 100).frame()));
+}

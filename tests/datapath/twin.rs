@@ -1,0 +1,147 @@
+//! One policy in the kernel and on the host at once.
+
+use aya::programs::{Program, TestRun, TestRunOptions};
+use proptest::test_runner::{Config, RngSeed};
+use sluis::{
+    interface::Interface,
+    kernel::datapath::{DataPath, ProgramKind},
+    simulation::{HostFrame, Simulation},
+};
+use sluis_core::{Verdict, counters::RuleCounters, tables::Direction};
+use sluis_lab::daemon::rule;
+
+pub const MS: u64 = 1_000_000;
+pub const SECOND: u64 = 1000 * MS;
+/// A test run pretends to happen on the loopback interface, without touching it.
+const LOOPBACK: u32 = 1;
+
+/// The offsets of `mark`, `gso_segs` and `gso_size` in `struct __sk_buff`, in 32-bit words.
+const MARK: usize = 2;
+const GSO_SEGMENTS: usize = 41;
+const GSO_SIZE: usize = 44;
+type Context = [u32; 48];
+
+pub fn seeded(cases: u32) -> Config {
+    let cases = if sluis_lab::is_emulated() { cases.div_ceil(8) } else { cases };
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 50, ..Config::default() }
+}
+
+pub struct Twin {
+    pub host: Simulation,
+    pub kernel: DataPath,
+    program: ProgramKind,
+    pub now_ns: u64,
+}
+
+impl Twin {
+    /// Each of `rules` is the keys of one rule, as [`rule`] takes them.
+    pub fn new(program: ProgramKind, rules: &[impl AsRef<str>]) -> Self {
+        Self::with_tables(program, "", rules)
+    }
+
+    pub fn tc(rules: &[impl AsRef<str>]) -> Self {
+        Self::new(ProgramKind::TcIngress, rules)
+    }
+
+    /// On each hook in turn.
+    pub fn each(rules: &[impl AsRef<str>]) -> impl Iterator<Item = Self> {
+        [ProgramKind::TcIngress, ProgramKind::TcEgress, ProgramKind::Xdp]
+            .into_iter()
+            .map(|program| Self::new(program, rules))
+    }
+
+    pub fn with_tables(program: ProgramKind, tables: &str, rules: &[impl AsRef<str>]) -> Self {
+        let direction = if program == ProgramKind::TcEgress { "egress" } else { "ingress" };
+        let rules = rules
+            .iter()
+            .enumerate()
+            .map(|(position, keys)| rule(&position.to_string(), "lo", direction, keys.as_ref()));
+        let policy =
+            sluis::policy::parse(&(rules.collect::<String>() + tables)).unwrap_or_else(|errors| panic!("{errors}"));
+        let mut host = Simulation::new(&policy.policy, &[Interface::ethernet(LOOPBACK, "lo")]);
+        host.compiled.layout.has_virtual_clock = true;
+
+        let mut kernel = DataPath::new(&host.compiled, None).expect("this needs root: run it with `cargo xtask test`");
+        let keyed = host.compiled.rules.iter().filter(|rule| rule.keying.slots > 0);
+        kernel
+            .create_flow_tables(&keyed.map(|rule| (rule.buckets_id, rule.keying.cell_count())).collect::<Vec<_>>())
+            .unwrap();
+        kernel.load(program).unwrap();
+        Self { host, kernel, program, now_ns: 0 }
+    }
+
+    pub fn frame(bytes: Vec<u8>) -> HostFrame {
+        HostFrame::new(bytes, LOOPBACK)
+    }
+
+    /// Returns the frame as it goes on, or `None` if it is dropped.
+    #[track_caller]
+    pub fn send_frame(&mut self, frame: HostFrame) -> Option<HostFrame> {
+        self.kernel.set_virtual_time(self.now_ns).unwrap();
+        let in_kernel = run_in_kernel(self.kernel.program(self.program).unwrap(), frame.clone(), 1);
+        let on_host = self.send_to_host_only(frame);
+        assert_eq!(in_kernel, on_host, "the kernel and the host disagree");
+        on_host
+    }
+
+    /// For what a test run cannot express: frames over a page long, and tags beside the bytes.
+    pub fn send_to_host_only(&self, mut frame: HostFrame) -> Option<HostFrame> {
+        let direction = if self.program == ProgramKind::TcEgress { Direction::Egress } else { Direction::Ingress };
+        (self.host.decide(&mut frame, direction, self.now_ns) == Verdict::Pass).then_some(frame)
+    }
+
+    #[track_caller]
+    pub fn passes(&mut self, bytes: &[u8]) -> bool {
+        self.send_frame(Self::frame(bytes.to_vec())).is_some()
+    }
+
+    /// How many of `count` copies, sent at one instant, pass.
+    #[track_caller]
+    pub fn burst(&mut self, bytes: &[u8], count: usize) -> usize {
+        (0..count).filter(|_| self.passes(bytes)).count()
+    }
+
+    /// The position of the rule that takes the frame.
+    #[track_caller]
+    pub fn taker(&mut self, frame: HostFrame) -> Option<usize> {
+        let before: Vec<_> = (0..self.host.compiled.rules.len()).map(|position| self.host.counters(position)).collect();
+        self.send_frame(frame);
+        let taker = (0..before.len()).find(|&position| self.host.counters(position) != before[position]);
+        taker.inspect(|&position| _ = self.counters(position))
+    }
+
+    #[track_caller]
+    pub fn rule_for(&mut self, bytes: &[u8]) -> Option<usize> {
+        self.taker(Self::frame(bytes.to_vec()))
+    }
+
+    #[track_caller]
+    pub fn counters(&self, position: usize) -> RuleCounters {
+        assert_eq!(self.kernel.totals().unwrap(), self.host.totals());
+        assert_eq!(self.kernel.counters(position as u32).unwrap(), self.host.counters(position));
+        self.host.counters(position)
+    }
+}
+
+/// The result is that of the last of `repeat` runs.
+#[track_caller]
+pub fn run_in_kernel(program: &Program, mut frame: HostFrame, repeat: u32) -> Option<HostFrame> {
+    let mut context: Context = [0; _];
+    (context[MARK], context[GSO_SEGMENTS], context[GSO_SIZE]) =
+        (frame.mark, frame.segmentation.segments, frame.segmentation.payload_bytes);
+    let (bytes_in, context_in) = (frame.bytes.clone(), context);
+    let mut options = TestRunOptions::new();
+    (options.data_in, options.data_out, options.repeat) = (Some(&bytes_in[..]), Some(&mut frame.bytes[..]), repeat);
+    let (result, pass, drop) = match program {
+        Program::Xdp(program) => (program.test_run(options), 2, 1),
+        Program::SchedClassifier(program) => {
+            options.ctx_in = Some(bytemuck::bytes_of(&context_in));
+            options.ctx_out = Some(bytemuck::bytes_of_mut(&mut context));
+            (program.test_run(options), u32::MAX, 2)
+        }
+        _ => unreachable!(),
+    };
+    let verdict = result.unwrap().return_value;
+    assert!(verdict == pass || verdict == drop, "the program returned {verdict}");
+    (verdict == pass).then_some(HostFrame { mark: context[MARK], ..frame })
+}

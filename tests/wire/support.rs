@@ -1,0 +1,78 @@
+//! What several of the tests need.
+
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+
+use aya::maps::{Array, IterableMap, MapData};
+use sluis_lab::{
+    daemon::{Instance, rule},
+    namespace::Namespace,
+    topology::Network,
+};
+
+/// The direction and the ingress hook of each place where sluis can sit.
+pub const HOOKS: [(&str, &str); 4] =
+    [("ingress", "tc"), ("egress", "tc"), ("ingress", "xdp"), ("ingress", "xdp-generic")];
+
+/// Runs `rules`, each a name and its keys, at one of the [`HOOKS`].
+pub fn start_on(network: &Network, (direction, hook): (&str, &str), rules: &[(&str, &str)]) -> Instance {
+    let host = network.enforcer(direction);
+    let rules: String = rules.iter().map(|(name, keys)| rule(name, host.interface, direction, keys)).collect();
+    Instance::running(&host.namespace, &format!("{rules}[interface.{}]\nhook = {hook:?}", host.interface))
+}
+
+/// Everything about an interface that sluis might change.
+pub fn configuration(namespace: &Namespace, interface: &str) -> String {
+    let queries = [
+        "qdisc show dev @",
+        "class show dev @",
+        "filter show dev @",
+        "filter show dev @ ingress",
+        "filter show dev @ egress",
+    ];
+    let tc = queries.map(|query| namespace.run(&format!("tc {}", query.replace('@', interface))));
+    format!("{}{}{:?}", namespace.run("ip -details link show"), tc.concat(), tcx_programs(namespace, interface))
+}
+
+/// The ids of the TCX programs on ingress and on egress, in running order.
+pub fn tcx_programs(namespace: &Namespace, interface: &str) -> [Vec<u32>; 2] {
+    use aya::programs::{SchedClassifier, TcAttachType};
+    let ids = |direction| {
+        SchedClassifier::query_tcx(interface, direction)
+            .map(|(_, found)| found.iter().map(|program| program.id()).collect())
+    };
+    namespace
+        .enter(|| [TcAttachType::Ingress, TcAttachType::Egress].map(|direction| ids(direction).unwrap_or_default()))
+}
+
+/// Somebody else's TC program: it counts each packet and ends the chain with `TC_ACT_OK`.
+pub struct ForeignProgram {
+    pub descriptor: OwnedFd,
+    counter: Array<MapData, u64>,
+}
+
+impl ForeignProgram {
+    pub fn load() -> Self {
+        let counter = Array::create(1, 0).unwrap();
+        let instruction = |opcode: u64, registers: u64, immediate: u64| opcode | registers << 8 | immediate << 32;
+        let code = [
+            instruction(0x18, 0x21, counter.map().fd().as_fd().as_raw_fd() as u64), // r1 = &counter[0]
+            0,
+            instruction(0xb7, 0x02, 1), // r2 = 1
+            instruction(0xdb, 0x21, 0), // lock *r1 += r2
+            instruction(0xb7, 0x00, 0), // r0 = TC_ACT_OK
+            instruction(0x95, 0x00, 0), // exit
+        ];
+        const PROGRAM_LOAD: i32 = 5;
+        const SCHED_CLS: u64 = 3;
+        let request = [SCHED_CLS | (code.len() as u64) << 32, code.as_ptr() as u64, c"GPL".as_ptr() as u64];
+        // SAFETY: `request` is the start of a `bpf_attr`, and what it points to outlives the call.
+        let descriptor = unsafe { libc::syscall(libc::SYS_bpf, PROGRAM_LOAD, request.as_ptr(), size_of_val(&request)) };
+        assert!(descriptor >= 0, "{}", std::io::Error::last_os_error());
+        // SAFETY: the kernel has just returned this descriptor, and nothing else owns it.
+        Self { descriptor: unsafe { OwnedFd::from_raw_fd(descriptor as i32) }, counter }
+    }
+
+    pub fn packets_seen(&self) -> u64 {
+        self.counter.get(&0, 0).unwrap()
+    }
+}

@@ -1,0 +1,53 @@
+//! `cargo xtask demo`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use sluis_lab::{
+    MBIT,
+    daemon::{Instance, rule},
+    topology::Network,
+    udp::{self, Delivery, Flow},
+};
+
+const SECONDS: u64 = 5;
+
+pub fn run() -> Result<()> {
+    police_udp();
+    Ok(())
+}
+
+fn police_udp() {
+    let network = Network::pair();
+    let policy = rule(
+        "per-flow",
+        "rx0",
+        "ingress",
+        r#"match = { protocol = "udp", dst-port = "5001-5002" }; per = "flow"; cir = "10mbit""#,
+    );
+    println!("Two network namespaces, joined by a veth pair. The receiver runs sluis with this policy:\n\n{policy}");
+    let sluis = Instance::running(&network.receiver.namespace, &policy);
+
+    println!("Sending three UDP flows for {SECONDS} s...\n");
+    let flows = [(5001, 30), (5002, 6), (9000, 30)].map(|(port, mbit)| Flow::new(port, mbit * MBIT, SECONDS as f64));
+    let mut status = String::new();
+    let deliveries = udp::send_while(&network, flows, || {
+        std::thread::sleep(Duration::from_secs(SECONDS - 1));
+        status = sluis.sluis("status").success();
+    });
+    println!("Mbit/s  {:>22}{:>22}{:>22}", "5001: over its rate", "5002: under its rate", "9000: no rule");
+    println!("second  {}", format!("{:>11}{:>11}", "offered", "delivered").repeat(3));
+    for second in 0..SECONDS {
+        println!("{:>6}  {}", second + 1, deliveries.each_ref().map(|delivery| rates_in(delivery, second)).concat());
+    }
+    println!("\nThe bucket starts full, so the first second also carries Bc: 250 ms worth.");
+    println!("\n$ sluis status\n{status}");
+}
+
+fn rates_in(delivery: &Delivery, second: u64) -> String {
+    let offered = delivery.send_times.iter().filter(|sent| sent.as_secs() == second).count();
+    let delivered = delivery.arrivals.iter().filter(|arrival| arrival.sent.as_secs() == second).count();
+    [offered, delivered]
+        .map(|frames| format!("{:>11.2}", (frames * delivery.flow.frame_bytes * 8) as f64 / 1e6))
+        .concat()
+}

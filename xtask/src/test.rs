@@ -1,0 +1,68 @@
+//! `cargo xtask test`.
+
+use std::{process::Command, time::Instant};
+
+use anyhow::{Result, ensure};
+use sluis_lab::daemon::BINARY_VARIABLE;
+
+use crate::{
+    build::{self, Executable},
+    root, tools,
+    vm::{Clock, Kernel, Machine},
+};
+
+/// Tests with this in their name send more than an emulated CPU can carry.
+const NATIVE_ONLY: &str = "native_";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Run the kernel tests on this stock Debian kernel, in QEMU
+    #[arg(long)]
+    kernel: Option<Kernel>,
+    /// Show what passing tests measured
+    #[arg(long)]
+    verbose: bool,
+    /// Run only the tests with this in their name
+    filter: Option<String>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let executables = build::with_tests()?;
+    let sluis = build::sluis_among(&executables)?;
+    tools::install_missing(&[tools::IP, tools::IPERF3])?;
+    let machine = arguments.kernel.map(Machine::prepare).transpose()?;
+
+    let mut failed = Vec::new();
+    for Executable { name, path, .. } in executables.iter().filter(|executable| executable.is_test) {
+        let needs_kernel = ["datapath", "wire"].contains(&name.as_str());
+        let mut options: Vec<&str> =
+            arguments.filter.as_deref().into_iter().chain(arguments.verbose.then_some("--nocapture")).collect();
+        // Tests that measure or race must have the CPUs to themselves.
+        options.extend(needs_kernel.then_some("--test-threads=1"));
+        if machine.is_some() && !needs_kernel {
+            continue;
+        }
+        println!("== {name}");
+        let start = Instant::now();
+        let passed = match &machine {
+            Some(machine) => {
+                options.extend(["--include-ignored", "--skip", NATIVE_ONLY, "--color=never"]);
+                machine.run(path, &options, &sluis, if name == "wire" { Clock::Counted } else { Clock::Real })?
+            }
+            None if needs_kernel => root::isolated(path, &sluis).args(options).status()?.success(),
+            None => Command::new(path).env(BINARY_VARIABLE, &sluis).args(options).status()?.success(),
+        };
+        println!("== {name}: {} in {:.0?}\n", if passed { "passed" } else { "FAILED" }, start.elapsed());
+        failed.extend((!passed).then_some(name.as_str()));
+    }
+    match machine {
+        Some(_) => {
+            println!("NOT RUN here: the `{NATIVE_ONLY}` tests, too fast for emulation. `cargo xtask test` runs them.")
+        }
+        None => println!(
+            "NOT RUN here: the ignored tests, which need a stock kernel. `cargo xtask test --kernel 6.12` runs them."
+        ),
+    }
+    ensure!(failed.is_empty(), "tests failed in: {}", failed.join(", "));
+    Ok(())
+}

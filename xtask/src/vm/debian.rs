@@ -1,0 +1,127 @@
+//! Fetches QEMU and kernels from Debian's archive, and unpacks them without installing anything.
+//! Installing QEMU can conflict with a `qemu-utils` from backports.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    root::{search_path, succeed},
+    tools::{is_installed, update_apt_lists},
+};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Kernel {
+    /// No TCX, and the oldest verifier that sluis supports
+    #[value(name = "6.1")]
+    Linux6_1,
+    #[value(name = "6.12")]
+    Linux6_12,
+}
+
+pub struct Unpacked {
+    pub folder: PathBuf,
+    release: String,
+}
+
+impl Unpacked {
+    pub fn image(&self) -> PathBuf {
+        self.folder.join(format!("boot/vmlinuz-{}", self.release))
+    }
+
+    /// The files of `modules` and of all that they need, in loading order.
+    pub fn modules_for(&self, modules: &[&str]) -> Result<Vec<PathBuf>> {
+        let mut modprobe = tool("modprobe");
+        modprobe.args(["--config=/dev/null", "--show-depends", "--all", "--set-version", &self.release]);
+        let steps = output(modprobe.arg("--dirname").arg(&self.folder).args(modules))?;
+        let mut files = Vec::new();
+        for file in steps.lines().filter_map(|step| step.strip_prefix("insmod ")).map(|file| PathBuf::from(file.trim()))
+        {
+            if !files.contains(&file) {
+                files.push(file);
+            }
+        }
+        Ok(files)
+    }
+}
+
+pub fn emulator(cache: &Path) -> Result<PathBuf> {
+    let packages = || {
+        let plan =
+            output(tool("apt-get").args(["install", "--simulate", "--no-install-recommends", "qemu-system-x86"]))?;
+        let new_packages = plan.lines().filter_map(|step| step.strip_prefix("Inst ")?.split(' ').next());
+        let libraries = new_packages.filter(|package| package.starts_with("lib"));
+        let programs = ["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios", "busybox-static"];
+        Ok(libraries.chain(programs).map(str::to_owned).collect())
+    };
+    unpack_once(&cache.join("qemu"), packages, |_| Ok(()))
+}
+
+pub fn kernel(cache: &Path, kernel: Kernel) -> Result<Unpacked> {
+    let (series, meta_package) = match kernel {
+        Kernel::Linux6_1 => ("6.1", "linux-image-amd64"),
+        Kernel::Linux6_12 => ("6.12", "linux-image-6.12-amd64"),
+    };
+    let packages = || {
+        let dependencies = output(tool("apt-cache").args(["depends", meta_package]))?;
+        let package = dependencies.split_whitespace().find(|word| word.starts_with(&format!("linux-image-{series}.")));
+        Ok(vec![package.with_context(|| format!("apt offers no Linux {series}; Debian 12 does"))?.to_owned()])
+    };
+    let index_modules = |folder: &Path| succeed(tool("depmod").arg("--basedir").arg(folder).arg(release_in(folder)?));
+    let folder = unpack_once(&cache.join(format!("linux-{series}")), packages, index_modules)?;
+    Ok(Unpacked { release: release_in(&folder)?, folder })
+}
+
+fn release_in(folder: &Path) -> Result<String> {
+    let modules = fs::read_dir(folder.join("lib/modules"))?.next().context("the kernel has no modules")??;
+    Ok(modules.file_name().to_string_lossy().into_owned())
+}
+
+/// `folder` appears only once it is complete.
+fn unpack_once(
+    folder: &Path,
+    packages: impl FnOnce() -> Result<Vec<String>>,
+    finish: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    if folder.exists() {
+        return Ok(folder.to_owned());
+    }
+    ensure!(
+        is_installed("apt-get"),
+        "the virtual machine is built from Debian's packages, and this machine has no apt"
+    );
+    eprintln!("Fetching Debian packages into {}.", folder.display());
+    update_apt_lists()?;
+    let cache = folder.parent().context("the cache has no parent")?;
+    fs::create_dir_all(cache)?;
+    let scratch = tempfile::tempdir_in(cache)?;
+    succeed(
+        tool("apt-get")
+            .args(["download", "-qq", "-o", "APT::Sandbox::User=root"])
+            .args(packages()?)
+            .current_dir(&scratch),
+    )?;
+    let tree = scratch.path().join("tree");
+    for package in fs::read_dir(&scratch)?.collect::<Result<Vec<_>, _>>()? {
+        succeed(tool("dpkg-deb").arg("--extract").arg(package.path()).arg(&tree))?;
+    }
+    finish(&tree)?;
+    fs::rename(tree, folder)?;
+    Ok(folder.to_owned())
+}
+
+fn tool(program: &str) -> Command {
+    let mut command = Command::new(program);
+    command.env("PATH", search_path()).env("LC_ALL", "C");
+    command
+}
+
+fn output(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8(output.stdout)?)
+}

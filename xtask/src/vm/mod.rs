@@ -1,0 +1,126 @@
+//! Runs a program of this machine on a stock Debian kernel, in QEMU with software emulation.
+//!
+//! The guest sees the host's files read-only, and has no network card.
+
+mod debian;
+
+use std::{
+    fs::{self, File},
+    io::{BufRead, BufReader},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result};
+use sluis_lab::{EMULATED_VARIABLE, daemon::BINARY_VARIABLE};
+
+pub use self::debian::Kernel;
+use crate::{
+    build::repository,
+    root::{search_path, succeed},
+    tools,
+};
+
+const EXIT_MARK: &str = "guest exit status: ";
+const TIMEOUT: &str = "40m";
+
+#[derive(Clone, Copy)]
+pub enum Clock {
+    /// Two CPUs that really race, on the host's time.
+    Real,
+    /// One CPU, and each instruction takes a nanosecond: rates hold however busy the host is.
+    Counted,
+}
+
+pub struct Machine {
+    emulator: PathBuf,
+    kernel: debian::Unpacked,
+}
+
+impl Machine {
+    pub fn prepare(kernel: Kernel) -> Result<Self> {
+        tools::install_missing(&[tools::KMOD, tools::XZ])?;
+        let cache = repository().join("target/vm");
+        Ok(Self { emulator: debian::emulator(&cache)?, kernel: debian::kernel(&cache, kernel)? })
+    }
+
+    /// Shows the program's output as it comes, and tells whether it succeeded.
+    pub fn run(&self, program: &Path, arguments: &[&str], sluis: &Path, clock: Clock) -> Result<bool> {
+        let folder = tempfile::tempdir()?;
+        let variables = [
+            format!("PATH={}", search_path()),
+            format!("{BINARY_VARIABLE}={}", sluis.display()),
+            format!("{EMULATED_VARIABLE}=1"),
+        ];
+        let program = program.display().to_string();
+        let words = variables.iter().chain([&program]).map(String::as_str).chain(arguments.iter().copied());
+        let initramfs = self.write_initramfs(folder.path(), &words.map(quoted).collect::<Vec<_>>().join(" "))?;
+
+        let mut qemu = self
+            .qemu(&initramfs, clock)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .spawn()
+            .context("cannot start QEMU")?;
+        let mut exit_status = None;
+        for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
+            let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
+            match line.strip_prefix(EXIT_MARK) {
+                Some(status) => exit_status = Some(status.to_owned()),
+                None => println!("{line}"),
+            }
+        }
+        qemu.wait()?;
+        Ok(exit_status.context("the guest crashed or timed out")? == "0")
+    }
+
+    fn write_initramfs(&self, folder: &Path, command: &str) -> Result<PathBuf> {
+        let (root, archive, busybox) =
+            (folder.join("root"), folder.join("initramfs"), self.emulator.join("bin/busybox"));
+        fs::create_dir(&root)?;
+        fs::copy(&busybox, root.join("busybox"))?;
+        for (position, module) in self.kernel.modules_for(&["virtio_pci", "9pnet_virtio", "9p"])?.iter().enumerate() {
+            let unpacked = File::create(root.join(format!("{position:02}.ko")))?;
+            succeed(Command::new("xz").args(["--decompress", "--stdout", "--force"]).arg(module).stdout(unpacked))?;
+        }
+        let modules = quoted(&self.kernel.folder.display().to_string());
+        let scripts = [
+            ("init", include_str!("init.sh").replace("@COMMAND@", command).replace("@EXIT_MARK@", EXIT_MARK)),
+            (
+                "modprobe",
+                format!("#!/busybox sh\nexec /busybox chroot /host /sbin/modprobe --dirname {modules} \"$@\"\n"),
+            ),
+        ];
+        for (name, script) in scripts {
+            fs::write(root.join(name), script)?;
+            fs::set_permissions(root.join(name), fs::Permissions::from_mode(0o755))?;
+        }
+        let pack = r#"ls | "$0" cpio -o -H newc 2>/dev/null"#;
+        succeed(Command::new("sh").args(["-c", pack]).arg(busybox).current_dir(root).stdout(File::create(&archive)?))?;
+        Ok(archive)
+    }
+
+    fn qemu(&self, initramfs: &Path, clock: Clock) -> Command {
+        let within = |path| self.emulator.join(path);
+        let libraries = [within("usr/lib/x86_64-linux-gnu"), within("lib/x86_64-linux-gnu")];
+        let mut qemu = Command::new("timeout");
+        qemu.env("LD_LIBRARY_PATH", libraries.each_ref().map(|path| path.display().to_string()).join(":"));
+        qemu.env("QEMU_MODULE_DIR", libraries[0].join("qemu"));
+        qemu.args(["--foreground", TIMEOUT]).arg(within("usr/bin/qemu-system-x86_64"));
+        qemu.arg("-L").arg(within("usr/share/qemu")).arg("-L").arg(within("usr/share/seabios"));
+        qemu.args("-nodefaults -no-reboot -nic none -display none -serial stdio -m 2G -accel tcg".split(' '));
+        qemu.args(match clock {
+            Clock::Real => ["-smp", "2"],
+            Clock::Counted => ["-icount", "shift=0,sleep=off"],
+        });
+        qemu.args(["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"]);
+        qemu.args(["-append", "console=ttyS0 loglevel=3 panic=-1 mitigations=off tsc=reliable cryptomgr.notests"]);
+        qemu.arg("-kernel").arg(self.kernel.image()).arg("-initrd").arg(initramfs);
+        qemu
+    }
+}
+
+fn quoted(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
+}

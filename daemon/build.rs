@@ -2,13 +2,21 @@
 
 use std::{env, path::Path};
 
-/// The programs, maps and globals that the daemon refers to by name.
+/// What the daemon refers to by name, and the stages that must stay global functions.
 const EXPORTED_SYMBOLS: &[&str] = &[
     "sluis_ingress",
     "sluis_egress",
     "sluis_xdp",
     "sluis_idle_tc",
     "sluis_idle_xdp",
+    "sluis_ifb",
+    "sluis_parse_skb",
+    "sluis_parse_xdp",
+    "sluis_classify",
+    "sluis_find_slot",
+    "sluis_police",
+    "sluis_shape",
+    "QUEUED_FLOWS",
     "LAYOUT",
     "WORDS",
     "LINKS",

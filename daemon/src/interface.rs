@@ -2,7 +2,7 @@
 
 use crate::policy::{Rule, limit::STANDARD_FRAME_BYTES};
 
-const ETHERNET_HEADER_BYTES: u32 = 14;
+pub const ETHERNET_HEADER_BYTES: u32 = 14;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
@@ -10,6 +10,7 @@ pub struct Interface {
     pub name: String,
     pub mtu_bytes: u32,
     pub framing: Framing,
+    pub transmit_queues: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +25,7 @@ pub enum Framing {
 impl Interface {
     pub fn ethernet(index: u32, name: &str) -> Self {
         let mtu_bytes = STANDARD_FRAME_BYTES - ETHERNET_HEADER_BYTES;
-        Self { index, name: name.to_owned(), mtu_bytes, framing: Framing::Ethernet }
+        Self { index, name: name.to_owned(), mtu_bytes, framing: Framing::Ethernet, transmit_queues: 1 }
     }
 
     pub fn full_frame_bytes(&self) -> u32 {

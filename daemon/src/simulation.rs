@@ -9,12 +9,13 @@ use sluis_core::{
     fragments::FRAGMENT_SLOTS,
     frame::{Frame, Segmentation},
     hash::{Seeds, mix},
+    shape::flow::{FlowEntry, QUEUED_FLOW_SLOTS},
     tables::{Direction, Layout, Link, Rule, RuleState, Tables},
     word::Word,
 };
 
 use crate::{
-    compile::{Compiled, Index, compile},
+    compile::{Compiled, Index, Machine, compile, queues::Sites},
     interface::Interface,
     policy::Policy,
 };
@@ -24,6 +25,7 @@ pub struct Simulation {
     states: Vec<RuleState>,
     flow_tables: Vec<Vec<flows::Cell>>,
     fragments: Vec<Word>,
+    queued_flows: Vec<FlowEntry>,
     counters: RefCell<Vec<RuleCounters>>,
     totals: RefCell<Totals>,
     now_ns: Cell<u64>,
@@ -33,12 +35,14 @@ impl Simulation {
     /// Time starts at 0, with full buckets. The seeds are fixed, so that a run can be repeated.
     pub fn new(policy: &Policy, interfaces: &[Interface]) -> Self {
         let seeds = Seeds(std::array::from_fn(|word| [1, 2].map(|half| mix(2 * word as u64 + half) | 1)));
-        let compiled = compile(policy, Index::new(&policy.rules), interfaces, seeds, 0);
+        let compiled =
+            compile(policy, Index::new(&policy.rules), &Machine { interfaces, sites: &Sites::new(), seeds, now_ns: 0 });
         let flow_table = |rule: &Rule| bytemuck::zeroed_vec(rule.keying.cell_count() as usize);
         Self {
             states: bytemuck::zeroed_vec(compiled.rules.len()),
             flow_tables: compiled.rules.iter().map(flow_table).collect(),
             fragments: bytemuck::zeroed_vec(FRAGMENT_SLOTS as usize),
+            queued_flows: bytemuck::zeroed_vec(QUEUED_FLOW_SLOTS as usize),
             counters: RefCell::new(bytemuck::zeroed_vec(compiled.rules.len())),
             totals: RefCell::default(),
             now_ns: Cell::new(0),
@@ -88,6 +92,10 @@ impl Tables for Simulation {
 
     fn fragment(&self, index: u32) -> Option<&Word> {
         self.fragments.get(index as usize)
+    }
+
+    fn queued_flow(&self, index: u32) -> Option<&FlowEntry> {
+        self.queued_flows.get(index as usize)
     }
 
     fn count(&self, id: u32, update: impl FnOnce(&mut RuleCounters)) {

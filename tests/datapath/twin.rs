@@ -87,7 +87,7 @@ impl Twin {
     /// For what a test run cannot express: frames over a page long, and tags beside the bytes.
     pub fn send_to_host_only(&self, mut frame: HostFrame) -> Option<HostFrame> {
         let direction = if self.program == ProgramKind::TcEgress { Direction::Egress } else { Direction::Ingress };
-        (self.host.decide(&mut frame, direction, self.now_ns) == Verdict::Pass).then_some(frame)
+        (self.host.decide(&mut frame, direction, self.now_ns) != Verdict::Drop).then_some(frame)
     }
 
     #[track_caller]

@@ -5,6 +5,7 @@
 
 pub mod daemon;
 pub mod frames;
+pub mod load;
 pub mod namespace;
 pub mod process;
 pub mod raw;

@@ -93,7 +93,12 @@ impl Network {
         Self { sender, receiver, router: Some(sides) }
     }
 
-    /// The interface at which the traffic meets a rule for `direction`: the router's, if there is one.
+    /// Delays the way back, so that the qdiscs on the way out stay free. Needs netem.
+pub fn add_round_trip_ms(&self, delay_ms: u32) {
+self.receiver.namespace.run(&format!("tc qdisc add dev rx0 root netem delay {delay_ms}ms limit 10000"));
+}
+
+/// The interface at which the traffic meets a rule for `direction`: the router's, if there is one.
     pub fn enforcer(&self, direction: &str) -> &Host {
         match (&self.router, direction) {
             (Some([towards_sender, _]), "ingress") => towards_sender,

@@ -6,6 +6,7 @@
 mod frames;
 mod lifecycle;
 mod neighbours;
+mod probe;
 mod support;
 mod tcp;
 mod udp;

@@ -29,7 +29,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let executables = build::with_tests()?;
     let sluis = build::sluis_among(&executables)?;
-    tools::install_missing(&[tools::IP, tools::IPERF3])?;
+    tools::install_missing(&[tools::IP, tools::IPERF3, tools::PING])?;
     let machine = arguments.kernel.map(Machine::prepare).transpose()?;
 
     let mut failed = Vec::new();

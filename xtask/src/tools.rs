@@ -19,6 +19,7 @@ const fn tool(program: &'static str, debian_package: &'static str, fedora_packag
 
 pub const IP: Tool = tool("tc", "iproute2", "iproute-tc");
 pub const IPERF3: Tool = tool("iperf3", "iperf3", "iperf3");
+pub const PING: Tool = tool("ping", "iputils-ping", "iputils");
 pub const KMOD: Tool = tool("depmod", "kmod", "kmod");
 pub const XZ: Tool = tool("xz", "xz-utils", "xz");
 

@@ -52,4 +52,7 @@ pub struct LimitArguments {
     /// What the interface may send
     #[arg(long, group = "rate", value_name = "RATE")]
     pub egress: Option<String>,
+    /// Delay what is over the rate instead of dropping it
+    #[arg(long)]
+    pub shape: bool,
 }

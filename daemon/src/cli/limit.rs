@@ -23,9 +23,9 @@ use crate::{
 };
 
 pub async fn limit(state_dir: &StateDir, arguments: LimitArguments) -> Result<Report> {
-    let LimitArguments { interface, ingress, egress } = arguments;
+    let LimitArguments { interface, ingress, egress, shape } = arguments;
     let limit = |(direction, cir): (_, Option<String>)| {
-        Some(InterfaceLimit { interface: interface.clone(), direction, cir: cir? })
+        Some(InterfaceLimit { interface: interface.clone(), direction, cir: cir?, shape })
     };
     let limits: Vec<_> =
         [(Direction::Ingress, ingress), (Direction::Egress, egress)].into_iter().filter_map(limit).collect();

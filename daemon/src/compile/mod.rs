@@ -1,6 +1,7 @@
 //! From a policy and the interfaces to the tables that the data path reads. No I/O.
 
 mod classifier;
+pub mod queues;
 mod rule;
 mod tree;
 
@@ -8,13 +9,13 @@ pub use classifier::Index;
 use sluis_core::{
     hash::Seeds,
     meter::Algorithm,
-    tables::{Direction, Layout, Link, Rule},
+    tables::{Direction, Layout, Link, Rule, RuleKind},
 };
 
-use self::tree::KeyWidth;
+use self::{queues::Sites, tree::KeyWidth};
 use crate::{
-    interface::{Framing, Interface, full_frame_bytes},
-    policy::{self, Policy, matching::Family},
+    interface::{Framing, Interface},
+    policy::{self, Backend, Policy, matching::Family},
 };
 
 /// The value of the link tree for an interface without rules.
@@ -40,11 +41,26 @@ pub fn runs_on(rule: &policy::Rule, (interface, direction): (&Interface, Directi
     rule.enabled && rule.direction == direction && interface.is_covered_by(rule)
 }
 
-/// `index` is that of the policy's rules. The token clocks start at `start_ns`.
-pub fn compile(policy: &Policy, mut index: Index, interfaces: &[Interface], seeds: Seeds, start_ns: u64) -> Compiled {
+/// All that a compiled policy depends on, besides the policy.
+pub struct Machine<'a> {
+    pub interfaces: &'a [Interface],
+    pub sites: &'a Sites,
+    pub seeds: Seeds,
+    /// When the token clocks start.
+    pub now_ns: u64,
+}
+
+impl Machine<'_> {
+    pub fn shapes_on_htb(&self, rule: &policy::Rule) -> bool {
+        queues::sites_of(rule, self.interfaces, self.sites).any(|(_, site)| site.backend == Backend::Htb)
+    }
+}
+
+/// `index` is that of the policy's rules.
+pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled {
     let mut links = Vec::new();
     let mut link_steps = vec![(0, NO_LINK)];
-    for link @ (interface, direction) in used_links(policy, interfaces) {
+    for link @ (interface, direction) in used_links(policy, machine.interfaces) {
         let mut row = |accepts: &dyn Fn(&policy::Rule) -> bool| {
             index.row(&policy.rules, |rule| runs_on(rule, link) && accepts(rule))
         };
@@ -56,15 +72,18 @@ pub fn compile(policy: &Policy, mut index: Index, interfaces: &[Interface], seed
         let key = u128::from(direction.link_key(interface.index));
         link_steps.extend([(key, links.len() as u32), (key + 1, NO_LINK)]);
         let has_ethernet_header = interface.framing == Framing::Ethernet;
-        links.push(Link { rows, mtu_bytes: interface.mtu_bytes, has_ethernet_header, padding: [0; 7] });
+        let queue =
+            machine.sites.get(&(interface.index, direction)).map(|site| site.queue(interface)).unwrap_or_default();
+        links.push(Link { rows, queue, mtu_bytes: interface.mtu_bytes, has_ethernet_header, padding: [0; 7] });
     }
     let link_tree = tree::build(&mut index.words, &link_steps, KeyWidth::Narrow);
 
-    let compile_rule =
-        |(position, rule)| rule::compile_rule(rule, position, full_frame_bytes(rule, interfaces), start_ns);
+    let compile_rule = |(position, rule)| rule::compile_rule(rule, position, machine);
     let rules: Vec<_> = (0..).zip(&policy.rules).map(compile_rule).collect();
     let layout = Layout {
-        seeds,
+        seeds: machine.seeds,
+        has_shaped_rules: rules.iter().any(|rule| rule.kind == RuleKind::Shape),
+        padding: [0; 7],
         classifier: index.classifier,
         link_root: link_tree.root,
         link_height: link_tree.height,

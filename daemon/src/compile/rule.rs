@@ -7,11 +7,14 @@ use sluis_core::{
     early_loss,
     flows::{Key, Keying},
     meter::Algorithm,
+    shape::Shaping,
     size::{TOKENS_PER_PACKET, Unit},
     tables::{self, ActionKind, Profiles, RuleKind},
 };
 
+use super::{Machine, queues::htb_slots};
 use crate::{
+    interface::full_frame_bytes,
     policy::{
         Rule, Treatment,
         limit::{Action, KeyPart, Limit, Marker, Per, Refill, STANDARD_FRAME_BYTES},
@@ -19,15 +22,22 @@ use crate::{
     units::{Rate, scale},
 };
 
-/// Both ids are `position`, and the clocks start at `start_ns`.
-pub fn compile_rule(rule: &Rule, position: u32, full_frame_bytes: u32, start_ns: u64) -> tables::Rule {
+/// The queue delay that a shaper holds bulk flows to, unless one frame takes longer.
+const TARGET_DELAY_NS: u64 = 5_000_000;
+/// A flow's usage of a shaper is measured over this long, or over 32 frames if they take longer.
+const USAGE_WINDOW_NS: u64 = 1 << 27;
+
+/// Both its ids are `position`.
+pub fn compile_rule(rule: &Rule, position: u32, machine: &Machine) -> tables::Rule {
+    let full_frame_bytes = full_frame_bytes(rule, machine.interfaces);
     let blank =
         tables::Rule { counters_id: position, buckets_id: position, observes: rule.observe, ..Zeroable::zeroed() };
     let compiled = match &rule.treatment {
         Treatment::Allow => tables::Rule { kind: RuleKind::Allow, conform: action(Action::Pass), ..blank },
         Treatment::Deny => tables::Rule { kind: RuleKind::Deny, exceed: action(Action::Drop), ..blank },
         Treatment::Limit(limit) => tables::Rule {
-            kind: RuleKind::Police,
+            kind: if limit.shapes() { RuleKind::Shape } else { RuleKind::Police },
+            shaping: if limit.shapes() { shaping(limit, full_frame_bytes) } else { Shaping::default() },
             overhead_bytes: limit.overhead_bytes,
             algorithm: algorithm(limit.marker),
             unit: limit.cir.unit,
@@ -38,8 +48,10 @@ pub fn compile_rule(rule: &Rule, position: u32, full_frame_bytes: u32, start_ns:
             exceed: action(limit.exceed),
             violate: action(limit.violate),
             allowance_bps: allowance_bps(limit.cir),
-            profiles: profiles(limit, full_frame_bytes, start_ns),
-            keying: limit.per.as_ref().map(keying).unwrap_or_default(),
+            profiles: profiles(limit, full_frame_bytes, machine.now_ns),
+            keying: limit.per.as_ref().map_or_else(Keying::default, |per| {
+                keying(per, if machine.shapes_on_htb(rule) { htb_slots(limit, per.slots()) } else { per.slots() })
+            }),
             ..blank
         },
     };
@@ -63,7 +75,7 @@ fn algorithm(marker: Marker) -> Algorithm {
 
 fn action(action: Action) -> tables::Action {
     let (kind, value) = match action {
-        Action::Pass => (ActionKind::Pass, 0),
+        Action::Pass | Action::Shape => (ActionKind::Pass, 0),
         Action::Drop => (ActionKind::Drop, 0),
         Action::Ecn => (ActionKind::Ecn, 0),
         Action::Dscp(dscp) => (ActionKind::Dscp, dscp.into()),
@@ -95,7 +107,19 @@ fn profiles(limit: &Limit, full_frame_bytes: u32, start_ns: u64) -> Profiles {
     }
 }
 
-fn keying(per: &Per) -> Keying {
+fn shaping(limit: &Limit, full_frame_bytes: u32) -> Shaping {
+    let frame_ns = limit.frame_ns(full_frame_bytes);
+    let window_ns = USAGE_WINDOW_NS.max(32 * frame_ns).next_power_of_two();
+    Shaping {
+        max_delay_ns: limit.max_delay_ns(full_frame_bytes),
+        target_ns: TARGET_DELAY_NS.max(frame_ns * 3 / 2),
+        window_tokens: limit.cir.tokens_in(window_ns),
+        window_log2_ns: window_ns.ilog2(),
+        first_class: 0,
+    }
+}
+
+fn keying(per: &Per, slots: u32) -> Keying {
     let has = |part| per.parts.contains(&part);
     let ones_if = |condition: bool| if condition { u128::MAX } else { 0 };
     let mask = |prefix_length: u8| {
@@ -115,7 +139,7 @@ fn keying(per: &Per) -> Keying {
     let is_wide = per.parts.iter().any(|part| !matches!(part, KeyPart::Src | KeyPart::Dst));
     Keying {
         masks: [mask(96 + per.ipv4_prefix), mask(per.ipv6_prefix)],
-        slots: per.slots(),
+        slots,
         cells_per_slot: if is_wide { 3 } else { 2 },
     }
 }

@@ -2,10 +2,15 @@
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use sluis_core::tables::Direction;
+use sluis_core::{size::Unit, tables::Direction};
 
 use crate::{
-    policy::{Policy, Rule, Treatment, limit::Limit, matching::Match, names, parse_interface},
+    policy::{
+        Policy, Rule, Treatment,
+        limit::{Action, Limit},
+        matching::Match,
+        names, parse_interface,
+    },
     problem::Problem,
     state_dir::Saved,
     units::parse,
@@ -27,6 +32,8 @@ pub struct InterfaceLimit {
     pub interface: String,
     pub direction: Direction,
     pub cir: String,
+    #[serde(default)]
+    pub shape: bool,
 }
 
 impl InterfaceLimit {
@@ -35,12 +42,20 @@ impl InterfaceLimit {
     }
 
     pub fn rule(&self) -> Result<Rule, Problem> {
+        let cir = parse::rate(&self.cir)?;
+        if self.shape && cir.unit == Unit::Packets {
+            return Err(Problem::new(
+                "a shaper counts bits, not packets",
+                "give a rate such as 10mbit, or leave --shape out",
+            ));
+        }
+        let exceed = if self.shape { Action::Shape } else { Action::Drop };
         Ok(Rule {
             name: self.rule_name(),
             interfaces: vec![parse_interface(&self.interface)?],
             direction: self.direction,
             matcher: Match::default(),
-            treatment: Treatment::Limit(Limit::plain(parse::rate(&self.cir)?)),
+            treatment: Treatment::Limit(Limit { exceed, ..Limit::plain(cir) }),
             observe: false,
             enabled: true,
         })

@@ -1,14 +1,18 @@
 //! Reads the running policy's counters and buckets into a [`Report`].
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, hash_map::Entry};
 
 use anyhow::Result;
-use sluis_core::{clock::NS_PER_S, counters::RuleCounters, tables::Rule};
+use sluis_core::{
+    clock::NS_PER_S,
+    counters::RuleCounters,
+    tables::{Rule, RuleKind},
+};
 
 use crate::{
-    compile::runs_on,
-    engine::Running,
-    kernel::system::now_ns,
+    compile::{queues::sites_of, runs_on},
+    engine::{Engine, Running},
+    kernel::{hooks::Hook, system::now_ns},
     report::{HookReport, LiveReport, Report, offered},
     units::scale,
 };
@@ -40,29 +44,53 @@ impl Rates {
         Ok(())
     }
 
-    fn per_second(&self, name: &str, count: impl Fn(&RuleCounters) -> u64) -> u64 {
+    pub fn per_second(&self, name: &str, count: impl Fn(&RuleCounters) -> u64) -> u64 {
         let Some((earlier, later)) = self.earlier.counters.get(name).zip(self.later.counters.get(name)) else {
             return 0;
         };
-        scale(
-            count(later).saturating_sub(count(earlier)),
-            NS_PER_S,
-            (self.later.taken_ns - self.earlier.taken_ns).max(1),
-        )
+        scale(count(later).wrapping_sub(count(earlier)), NS_PER_S, (self.later.taken_ns - self.earlier.taken_ns).max(1))
     }
 }
 
-pub fn report(running: &Running, rates: &Rates) -> Result<Report> {
+pub fn report(engine: &Engine, rates: &Rates) -> Result<Report> {
+    let running = engine.running()?;
+    let mut drops_by_device = HashMap::new();
+    for site in running.sites.values() {
+        if let Entry::Vacant(entry) = drops_by_device.entry(site.device_index) {
+            entry.insert(engine.qdisc_drops(*site)?);
+        }
+    }
     let mut report = Report::of_policy(&running.policy, &running.interfaces);
     report.totals = Some(running.datapath.totals()?);
     let interfaces: HashMap<_, _> = running.interfaces.iter().map(|interface| (interface.index, interface)).collect();
     for ((entry, rule), compiled) in report.rules.iter_mut().zip(&running.policy.rules).zip(&running.rules) {
-        let hooks = running.hooks.iter().filter(|(hook, _)| runs_on(rule, (interfaces[&hook.ifindex], hook.direction)));
+        let hooks = running
+            .hooks
+            .iter()
+            .filter(|(hook, _)| !hook.is_on_ifb && runs_on(rule, (interfaces[&hook.ifindex], hook.direction)));
+        let shaper = |hook: &Hook| {
+            running.sites.get(&(hook.ifindex, hook.direction)).filter(|_| rule.holds_packets()).map(|site| site.backend)
+        };
+        let devices: BTreeSet<_> =
+            sites_of(rule, &running.interfaces, &running.sites).map(|(_, site)| site.device_index).collect();
+        let delayed_pps = rates.per_second(&rule.name, |counters| counters.delayed.packets);
+        let shapes = compiled.kind == RuleKind::Shape;
+        if let Some(limit) = &mut entry.limit {
+            // HTB may hold fewer keys than the policy asks for.
+            limit.max_flows = limit.max_flows.map(|_| compiled.keying.slots);
+        }
         entry.counters = Some(running.datapath.counters(compiled.counters_id)?);
         entry.live = Some(LiveReport {
             hooks: hooks
-                .map(|(hook, interface)| HookReport { interface: interface.clone(), hook: hook.kind })
+                .map(|(hook, interface)| HookReport {
+                    interface: interface.clone(),
+                    hook: hook.kind,
+                    shaper: shaper(hook),
+                })
                 .collect(),
+            queue_delay_ns: shapes
+                .then(|| rates.per_second(&rule.name, |counters| counters.delay_ns) / delayed_pps.max(1)),
+            qdisc_dropped_packets: shapes.then(|| devices.iter().map(|device| drops_by_device[device]).sum()),
             offered_bps: 8 * rates.per_second(&rule.name, |counters| offered(counters).bytes),
             offered_pps: rates.per_second(&rule.name, |counters| offered(counters).packets),
             passed_bps: 8 * rates

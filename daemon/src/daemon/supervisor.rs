@@ -67,10 +67,11 @@ impl Supervisor {
 
     /// Once a second.
     pub fn tick(&mut self) -> Result<()> {
-        self.rates.sample(self.engine.running()?)
+        self.rates.sample(self.engine.running()?)?;
+        self.engine.charge_htb_lateness(|name| self.rates.per_second(name, |counters| counters.delayed.packets) > 0)
     }
 
     pub fn status(&self) -> Result<Report> {
-        status::report(self.engine.running()?, &self.rates)
+        status::report(&self.engine, &self.rates)
     }
 }

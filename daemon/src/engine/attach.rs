@@ -7,20 +7,25 @@ use sluis_core::tables::Direction;
 
 use super::Engine;
 use crate::{
-    compile::{runs_on, used_links},
+    compile::{queues::Sites, runs_on, used_links},
     interface::{Framing, Interface},
     kernel::{
         datapath::DataPath,
         hooks::{self, Hook, HookKind, Hooks},
     },
-    policy::{IngressHook, Policy, names},
+    policy::{Backend, IngressHook, Policy, names},
     problem::closest,
 };
 
 /// Each hook with the name of its interface.
 pub type WantedHooks = BTreeMap<Hook, String>;
 
-pub fn wanted_hooks(policy: &Policy, interfaces: &[Interface], tc_kind: HookKind) -> Result<WantedHooks> {
+pub fn wanted_hooks(
+    policy: &Policy,
+    interfaces: &[Interface],
+    sites: &Sites,
+    tc_kind: HookKind,
+) -> Result<WantedHooks> {
     let mut wanted = WantedHooks::new();
     for link @ (interface, direction) in used_links(policy, interfaces) {
         let kind = match (direction, policy.options_for(&interface.name).ingress_hook) {
@@ -33,7 +38,13 @@ pub fn wanted_hooks(policy: &Policy, interfaces: &[Interface], tc_kind: HookKind
                 bail!("rule {:?} cannot run on the XDP hook of {}: {obstacle}", rule.name, interface.name);
             }
         }
-        wanted.insert(Hook { ifindex: interface.index, direction, kind }, interface.name.clone());
+        wanted.insert(Hook { ifindex: interface.index, direction, kind, is_on_ifb: false }, interface.name.clone());
+    }
+    for (_, site) in
+        sites.iter().filter(|((_, direction), site)| *direction == Direction::Ingress && site.backend == Backend::Fq)
+    {
+        let hook = Hook { ifindex: site.device_index, direction: Direction::Egress, kind: tc_kind, is_on_ifb: true };
+        wanted.insert(hook, "the IFB device".to_owned());
     }
     Ok(wanted)
 }
@@ -54,9 +65,12 @@ impl Engine {
         Hooks { netlink: &self.netlink, pins: &self.pins, filter_handle: self.record.filter_handle }
     }
 
-    /// Puts a program that passes everything on `hook`. This is the step that can fail, or take
+    /// Puts a program that passes everything on `hook`, unless we hold it. This is the step that can fail, or take
     /// long; swapping the real program in later does neither.
     pub(super) fn reserve(&mut self, hook: Hook, interface: &str, datapath: &mut DataPath) -> Result<()> {
+        if self.hooks().is_attached(hook) {
+            return Ok(());
+        }
         let mut reserve = || {
             if hook.kind == HookKind::Clsact && hooks::lacks_clsact(&self.netlink, hook.ifindex, hook.direction)? {
                 self.record.clsact_owned.insert(hook.ifindex);
@@ -68,8 +82,9 @@ impl Engine {
                 let other_mode = if hook.kind == HookKind::Xdp { HookKind::XdpGeneric } else { HookKind::Xdp };
                 self.hooks().detach(Hook { kind: other_mode, ..hook })?;
             }
-            datapath.load(hook.idle_program())?;
-            self.hooks().attach(hook, datapath.program_fd(hook.idle_program())?)
+            let program = if hook.is_on_ifb { hook.program() } else { hook.idle_program() };
+            datapath.load(program)?;
+            self.hooks().attach(hook, datapath.program_fd(program)?)
         };
         let direction = names::of(names::DIRECTIONS, hook.direction);
         reserve().with_context(|| format!("cannot attach to {interface} ({direction}, {})", hook.kind))

@@ -1,12 +1,18 @@
 //! Keeps the kernel in line with a policy.
 
 mod attach;
+mod backlog;
 mod buckets;
 mod placement;
+mod queues;
 mod record;
 mod switch;
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+};
 
 use anyhow::{Context, Result, ensure};
 pub use attach::require_interface;
@@ -17,6 +23,10 @@ use self::{
     record::{Placement, Record},
 };
 use crate::{
+    compile::{
+        Index,
+        queues::{Qdisc, Site, Sites},
+    },
     interface::Interface,
     kernel::{bpffs, datapath::DataPath, hooks::HookKind, interfaces, netlink::Netlink, system::Network},
     policy::Policy,
@@ -28,6 +38,7 @@ pub struct Engine {
     pins: PathBuf,
     netlink: Netlink,
     tc_kind: HookKind,
+    has_fq: OnceLock<bool>,
     record: Record,
     running: Option<Running>,
 }
@@ -37,6 +48,10 @@ pub struct Running {
     pub policy: Arc<Policy>,
     pub interfaces: Vec<Interface>,
     pub hooks: WantedHooks,
+    pub sites: Sites,
+    index: Arc<Index>,
+    /// By device index.
+    qdiscs: BTreeMap<u32, Qdisc>,
     /// In the policy's order.
     pub rules: Vec<Rule>,
     pub datapath: DataPath,
@@ -73,6 +88,7 @@ impl Engine {
             pins: state_dir.pins(),
             netlink,
             tc_kind: HookKind::for_tc(),
+            has_fq: OnceLock::new(),
             record,
             running: None,
         })
@@ -83,7 +99,9 @@ impl Engine {
         let had_pins = bpffs::is_mounted(&state_dir.pins());
         match state_dir.load::<Record>() {
             Ok(Some(record)) if record.network == Network::current()? => {
-                Self::new(state_dir, record)?.release_hooks(|_| false)?
+                let mut engine = Self::new(state_dir, record)?;
+                engine.release_hooks(|_| false)?;
+                engine.release_queues(&BTreeMap::new())?;
             }
             // Links go with their pins. Filters and qdiscs can only be reached from their own namespace.
             Ok(_) => {}
@@ -105,6 +123,11 @@ impl Engine {
 
     pub fn interfaces(&self) -> Result<Vec<Interface>> {
         interfaces::list(&self.netlink).context("cannot list the interfaces")
+    }
+
+    /// The packets that the qdisc of `site` has dropped by itself.
+    pub fn qdisc_drops(&self, site: Site) -> Result<u64> {
+        Ok(self.root(site.device_index, site.backend).statistics()?.map_or(0, |statistics| statistics.drops.into()))
     }
 
     fn save(&self) -> Result<()> {

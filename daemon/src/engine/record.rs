@@ -9,6 +9,7 @@ use sluis_core::{flows::Keying, hash::Seeds, size::Unit, tables::Profiles};
 
 use crate::{
     kernel::{
+        displaced::Displaced,
         hooks::Hook,
         system::{self, Network},
     },
@@ -25,6 +26,15 @@ pub struct Record {
     pub hooks: BTreeSet<Hook>,
     /// The interfaces whose clsact qdisc we made.
     pub clsact_owned: BTreeSet<u32>,
+    /// The devices whose root qdisc may be ours, by index.
+    pub qdiscs: BTreeMap<u32, OwnedQdisc>,
+    /// The names of our IFB devices.
+    pub ifbs: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OwnedQdisc {
+    pub displaced: Displaced,
 }
 
 impl Saved for Record {
@@ -42,6 +52,8 @@ impl Record {
             rules: BTreeMap::new(),
             hooks: BTreeSet::new(),
             clsact_owned: BTreeSet::new(),
+            qdiscs: BTreeMap::new(),
+            ifbs: BTreeSet::new(),
         })
     }
 }
@@ -53,6 +65,8 @@ pub struct Placement {
     pub buckets_id: u32,
     pub unit: Unit,
     pub keying: Keying,
+    /// Where its HTB classes start and end; both 0 if it has none.
+    pub classes: (u32, u32),
     /// `None` while the rate is being changed: after a crash then, nobody knows which clock ran.
     pub profiles: Option<Profiles>,
 }

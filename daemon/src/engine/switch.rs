@@ -3,20 +3,25 @@
 //! All that can fail or take long happens first, beside the running policy and unseen by packets.
 //! The switch itself only points each hook at the new program.
 
-use std::{collections::BTreeSet, sync::Arc, thread, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use sluis_core::tables::Rule;
 
 use super::{
     Engine, Running,
-    attach::{WantedHooks, wanted_hooks},
+    attach::wanted_hooks,
     buckets,
-    placement::{Inheritance, place},
-    record::Placement,
+    placement::{Inheritance, place, place_classes},
+    record::{Placement, Record},
 };
 use crate::{
-    compile::{Index, compile},
+    compile::{Index, Machine, compile, queues},
     interface::Interface,
     kernel::{datapath::DataPath, hooks::Hook, system::now_ns},
     policy::Policy,
@@ -29,26 +34,35 @@ const RATE_CHANGE_LEAD_PER_HOOK_NS: u64 = 100_000;
 impl Engine {
     /// On failure, what ran before runs on.
     pub fn enforce(&mut self, policy: Arc<Policy>, interfaces: Vec<Interface>) -> Result<()> {
-        let hooks = wanted_hooks(&policy, &interfaces, self.tc_kind)?;
-        let mut compiled = compile(&policy, Index::new(&policy.rules), &interfaces, self.record.seeds, now_ns());
-        let names = policy.rules.iter().map(|rule| rule.name.as_str());
-        let inheritances = place(&self.record.rules, names.zip(&mut compiled.rules));
-        let datapath = DataPath::new(&compiled, Some(&self.pins))?;
-        let mut next = Running { policy, interfaces, hooks, rules: compiled.rules, datapath };
-
-        let (rules_before, hooks_before) = (self.record.rules.clone(), self.record.hooks.clone());
-        let outcome = self.prepare(&mut next, &inheritances).and_then(|()| self.switch(&mut next, &inheritances));
-        let placements = next.placements();
-        let (kept, given_up) = if outcome.is_ok() { (placements, rules_before) } else { (rules_before, placements) };
-        let kept_hooks = if outcome.is_ok() { next.hooks.keys().copied().collect() } else { hooks_before };
-        self.record.rules = kept;
-        if outcome.is_err() {
-            self.switch_back();
+        let before = self.record.clone();
+        let (mut next, inheritances) = self.build(policy, interfaces).inspect_err(|_| self.give_up(&before, None))?;
+        if let Err(error) = self.prepare(&mut next, &inheritances).and_then(|()| self.switch(&mut next, &inheritances))
+        {
+            self.give_up(&before, Some(&next));
+            return Err(error);
         }
-        if let Err(error) = self.tidy_up(&next.datapath, given_up.values(), &kept_hooks) {
+        self.record.rules = next.placements();
+        if let Err(error) = self.tidy_up(&next, &before, &inheritances) {
             log::warn!("cannot tidy up after a change of policy: {error:#}");
         }
-        outcome.map(|()| self.running = Some(next))
+        self.running = Some(next);
+        Ok(())
+    }
+
+    fn build(&mut self, policy: Arc<Policy>, interfaces: Vec<Interface>) -> Result<(Running, Vec<Inheritance>)> {
+        let sites = self.choose_sites(&policy, &interfaces)?;
+        let hooks = wanted_hooks(&policy, &interfaces, &sites, self.tc_kind)?;
+        // A long list takes a while to index, and only the interfaces may have changed.
+        let unchanged = self.running.as_ref().filter(|running| Arc::ptr_eq(&running.policy, &policy));
+        let index = unchanged.map_or_else(|| Arc::new(Index::new(&policy.rules)), |running| running.index.clone());
+        let machine = Machine { interfaces: &interfaces, sites: &sites, seeds: self.record.seeds, now_ns: now_ns() };
+        let mut compiled = compile(&policy, Index::clone(&index), &machine);
+
+        let inheritances = place(&self.record.rules, &policy, &mut compiled.rules);
+        place_classes(&self.record.rules, &policy, &mut compiled.rules, &inheritances, &machine)?;
+        let qdiscs = queues::qdiscs(&policy, &compiled.rules, &interfaces, &sites);
+        let datapath = DataPath::new(&compiled, Some(&self.pins))?;
+        Ok((Running { policy, index, interfaces, hooks, sites, qdiscs, rules: compiled.rules, datapath }, inheritances))
     }
 
     fn prepare(&mut self, next: &mut Running, inheritances: &[Inheritance]) -> Result<()> {
@@ -59,29 +73,22 @@ impl Engine {
 
         for (rule, compiled) in next.policy.rules.iter().zip(&next.rules) {
             if let Some(placement) = self.record.rules.get_mut(&rule.name) {
-                placement.profiles.take_if(|running| {
-                    running
-                        .each()
-                        .into_iter()
-                        .zip(compiled.profiles.each())
-                        .any(|(old, new)| !old.clock.keeps_pace_with(&new.clock))
-                });
+                placement.profiles.take_if(|running| !running.keeps_pace_with(&compiled.profiles));
             }
         }
         self.record.hooks.extend(next.hooks.keys());
         self.save()?;
         for (&hook, interface) in &next.hooks {
-            if !self.hooks().is_attached(hook) {
-                self.reserve(hook, interface, &mut next.datapath)?;
-            }
+            self.reserve(hook, interface, &mut next.datapath)?;
         }
-        Ok(())
+        let current = self.running.as_ref().map(|running| running.qdiscs.clone()).unwrap_or_default();
+        self.install_qdiscs(next, &current)
     }
 
     fn switch(&mut self, next: &mut Running, inheritances: &[Inheritance]) -> Result<()> {
-        let leaving: Vec<Hook> =
-            self.record.hooks.iter().copied().filter(|hook| !next.hooks.contains_key(hook)).collect();
-        let leaving: Vec<Hook> = leaving.into_iter().filter(|&hook| self.hooks().is_attached(hook)).collect();
+        let is_leaving =
+            |hook: &Hook| !next.hooks.contains_key(hook) && !hook.is_on_ifb && self.hooks().is_attached(*hook);
+        let leaving: Vec<Hook> = self.record.hooks.iter().copied().filter(is_leaving).collect();
         for hook in &leaving {
             next.datapath.load(hook.idle_program())?;
         }
@@ -94,7 +101,9 @@ impl Engine {
         continue_clocks(&mut next.rules, inheritances, now_ns() + lead_ns);
         next.datapath.write_rules(&next.rules)?;
 
-        self.point_hooks(&next.hooks, &next.datapath)?;
+        for (&hook, interface) in &next.hooks {
+            self.point(hook, interface, &next.datapath)?;
+        }
         for hook in leaving {
             self.hooks().switch(hook, next.datapath.program_fd(hook.idle_program())?)?;
         }
@@ -102,46 +111,54 @@ impl Engine {
         Ok(())
     }
 
-    fn point_hooks(&self, hooks: &WantedHooks, datapath: &DataPath) -> Result<()> {
-        hooks.iter().try_for_each(|(&hook, interface)| {
-            let program = datapath.program_fd(hook.program())?;
-            self.hooks().switch(hook, program).with_context(|| format!("cannot switch the program on {interface}"))
-        })
+    fn point(&self, hook: Hook, interface: &str, datapath: &DataPath) -> Result<()> {
+        let program = datapath.program_fd(hook.program())?;
+        self.hooks().switch(hook, program).with_context(|| format!("cannot switch the program on {interface}"))
     }
 
-    fn switch_back(&mut self) {
-        let Some(mut running) = self.running.take() else { return };
-        for (&hook, interface) in &running.hooks {
-            // A change of XDP mode has detached it; an interface that has gone cannot be helped.
-            let _ = if self.hooks().is_attached(hook) {
-                Ok(())
-            } else {
-                self.reserve(hook, interface, &mut running.datapath)
-            }
-            .and_then(|()| self.point_hooks(&WantedHooks::from([(hook, interface.clone())]), &running.datapath));
+    fn tidy_up(&mut self, running: &Running, before: &Record, inheritances: &[Inheritance]) -> Result<()> {
+        for (rule, inheritance) in running.rules.iter().zip(inheritances) {
+            inheritance.levels_from().map_or(Ok(()), |old| self.settle_debts(running, old, rule))?;
         }
-        self.running = Some(running);
-    }
-
-    fn tidy_up<'p>(
-        &mut self,
-        datapath: &DataPath,
-        given_up: impl Iterator<Item = &'p Placement>,
-        kept_hooks: &BTreeSet<Hook>,
-    ) -> Result<()> {
         self.save()?;
-        let kept_ids: BTreeSet<u32> = self.record.rules.values().map(|placement| placement.buckets_id).collect();
-        for placement in
-            given_up.filter(|placement| placement.keying.slots > 0 && !kept_ids.contains(&placement.buckets_id))
-        {
-            // A policy that failed early never made its tables.
-            let _ = datapath.remove_flow_table(placement.buckets_id);
+        remove_flow_tables(&running.datapath, &before.rules, &self.record.rules);
+        self.release_hooks(|hook| running.hooks.contains_key(hook))?;
+        self.release_queues(&running.qdiscs)?;
+        self.save()
+    }
+
+    /// Undoes a change that failed. Each step is tried, whatever became of the others.
+    fn give_up(&mut self, before: &Record, failed: Option<&Running>) {
+        let mut outcomes = Vec::new();
+        self.record.rules = before.rules.clone();
+        if let Some(failed) = failed {
+            remove_flow_tables(&failed.datapath, &failed.placements(), &before.rules);
         }
-        if self.record.hooks != *kept_hooks {
-            self.release_hooks(|hook| kept_hooks.contains(hook))?;
-            self.save()?;
+        if let Some(mut running) = self.running.take() {
+            for (&hook, interface) in &running.hooks {
+                outcomes.push(
+                    self.reserve(hook, interface, &mut running.datapath)
+                        .and_then(|()| self.point(hook, interface, &running.datapath)),
+                );
+            }
+            outcomes.extend([self.install_qdiscs(&running, &BTreeMap::new()), self.release_queues(&running.qdiscs)]);
+            self.running = Some(running);
         }
-        Ok(())
+        outcomes.extend([self.release_hooks(|hook| before.hooks.contains(hook)), self.save()]);
+        for error in outcomes.into_iter().filter_map(Result::err) {
+            log::warn!("while going back to the running policy: {error:#}");
+        }
+    }
+}
+
+/// Those of `given_up` that `kept` does not use.
+fn remove_flow_tables(datapath: &DataPath, given_up: &BTreeMap<String, Placement>, kept: &BTreeMap<String, Placement>) {
+    let kept_ids: BTreeSet<u32> = kept.values().map(|placement| placement.buckets_id).collect();
+    for placement in
+        given_up.values().filter(|placement| placement.keying.slots > 0 && !kept_ids.contains(&placement.buckets_id))
+    {
+        // A policy that failed early never made its tables.
+        let _ = datapath.remove_flow_table(placement.buckets_id);
     }
 }
 

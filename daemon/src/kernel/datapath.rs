@@ -26,13 +26,14 @@ use crate::compile::Compiled;
 static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sluis.bpf.o"));
 
 /// The maps that outlive a policy.
-const SHARED_MAPS: [&str; 5] = ["BUCKETS", "FLOW_TABLES", "FRAGMENTS", "COUNTERS", "TOTALS"];
+const SHARED_MAPS: [&str; 6] = ["BUCKETS", "QUEUED_FLOWS", "FLOW_TABLES", "FRAGMENTS", "COUNTERS", "TOTALS"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProgramKind {
     TcIngress,
     TcEgress,
     Xdp,
+    Ifb,
     IdleTc,
     IdleXdp,
 }
@@ -43,6 +44,7 @@ impl ProgramKind {
             Self::TcIngress => "sluis_ingress",
             Self::TcEgress => "sluis_egress",
             Self::Xdp => "sluis_xdp",
+            Self::Ifb => "sluis_ifb",
             Self::IdleTc => "sluis_idle_tc",
             Self::IdleXdp => "sluis_idle_xdp",
         }
@@ -164,7 +166,10 @@ impl DataPath {
         let mut sum = [T::zeroed()];
         for Plain(one_cpu) in map.get(&index, 0)?.iter() {
             let counts: &[u64] = bytemuck::cast_slice(std::slice::from_ref(one_cpu));
-            bytemuck::cast_slice_mut::<_, u64>(&mut sum).iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
+            bytemuck::cast_slice_mut::<_, u64>(&mut sum)
+                .iter_mut()
+                .zip(counts)
+                .for_each(|(sum, count)| *sum = sum.wrapping_add(*count));
         }
         Ok(sum[0])
     }

@@ -57,11 +57,14 @@ pub struct Hook {
     pub ifindex: u32,
     pub direction: Direction,
     pub kind: HookKind,
+    /// It only stamps the packets that we redirect to an IFB device.
+    pub is_on_ifb: bool,
 }
 
 impl Hook {
     pub fn program(self) -> ProgramKind {
         match self.direction {
+            _ if self.is_on_ifb => ProgramKind::Ifb,
             _ if self.kind.is_xdp() => ProgramKind::Xdp,
             Direction::Ingress => ProgramKind::TcIngress,
             Direction::Egress => ProgramKind::TcEgress,

@@ -7,6 +7,8 @@ use bytemuck::{Pod, Zeroable};
 use super::netlink::{Netlink, Payload};
 use crate::interface::{Framing, Interface};
 
+pub const IFB_PREFIX: &str = "sluis-";
+
 const ARPHRD_RAWIP: u16 = 519;
 const ARPHRD_IP6GRE: u16 = 823;
 const RTEXT_FILTER_SKIP_STATS: u32 = 1 << 3;
@@ -22,9 +24,37 @@ struct LinkHeader {
     changed_flags: u32,
 }
 
+/// All but the IFB devices of sluis, which no rule may name.
 pub fn list(netlink: &Netlink) -> io::Result<Vec<Interface>> {
+    Ok(list_all(netlink)?.into_iter().filter(|interface| !interface.name.starts_with(IFB_PREFIX)).collect())
+}
+
+fn list_all(netlink: &Netlink) -> io::Result<Vec<Interface>> {
     let request = Payload::with_header(&LinkHeader::default()).value(libc::IFLA_EXT_MASK, RTEXT_FILTER_SKIP_STATS);
     Ok(netlink.dump(libc::RTM_GETLINK, &request)?.iter().filter_map(read_interface).collect())
+}
+
+pub fn index_of(netlink: &Netlink, name: &str) -> io::Result<Option<u32>> {
+    Ok(list_all(netlink)?.into_iter().find(|interface| interface.name == name).map(|interface| interface.index))
+}
+
+/// Makes the device unless it is there, brings it up, and returns its index.
+pub fn ensure_ifb(netlink: &Netlink, name: &str) -> io::Result<u32> {
+    let up = libc::IFF_UP as u32;
+    let mut request = Payload::with_header(&LinkHeader { flags: up, changed_flags: up, ..LinkHeader::default() })
+        .text(libc::IFLA_IFNAME, name);
+    if index_of(netlink, name)?.is_none() {
+        // The queue length is also that of each HTB class that has no queue of its own.
+        request = request
+            .value(libc::IFLA_TXQLEN, 1000u32)
+            .nested(libc::IFLA_LINKINFO, &Payload::default().text(libc::IFLA_INFO_KIND, "ifb"));
+    }
+    netlink.request(libc::RTM_NEWLINK, netlink_packet_core::NLM_F_CREATE, &request)?;
+    index_of(netlink, name)?.ok_or_else(|| io::ErrorKind::NotFound.into())
+}
+
+pub fn delete(netlink: &Netlink, index: u32) -> io::Result<()> {
+    netlink.request(libc::RTM_DELLINK, 0, &Payload::with_header(&LinkHeader { index, ..LinkHeader::default() }))
 }
 
 fn read_interface(reply: &Payload) -> Option<Interface> {
@@ -42,5 +72,6 @@ fn read_interface(reply: &Payload) -> Option<Interface> {
         name: attributes.text(libc::IFLA_IFNAME)?,
         mtu_bytes: attributes.value(libc::IFLA_MTU)?,
         framing,
+        transmit_queues: attributes.value(libc::IFLA_NUM_TX_QUEUES)?,
     })
 }

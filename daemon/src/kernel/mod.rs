@@ -3,9 +3,11 @@
 mod bpf;
 pub mod bpffs;
 pub mod datapath;
+pub mod displaced;
 pub mod hooks;
 pub mod interfaces;
 pub mod mapped;
 pub mod netlink;
+pub mod qdiscs;
 pub mod system;
 pub mod tc;

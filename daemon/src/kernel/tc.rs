@@ -5,13 +5,15 @@ use std::io;
 use bytemuck::{Pod, Zeroable};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 
+use serde::{Deserialize, Serialize};
+
 use super::netlink::{Attributes, Netlink, Payload};
 
 pub const ROOT: u32 = u32::MAX;
 /// The parent of the `clsact` qdisc, and of the older `ingress` qdisc.
 pub const CLSACT: u32 = 0xffff_fff1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Object {
     Qdisc,
     Class,
@@ -30,7 +32,7 @@ impl Object {
 }
 
 /// `struct tcmsg`: where an object sits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Position {
     family: u32,

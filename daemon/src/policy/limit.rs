@@ -15,6 +15,9 @@ use crate::units::{Burst, Rate, scale};
 /// Longer than TCP's shortest retransmission timeout, 200 ms: a sender that falls silent for one
 /// timeout then finds all the tokens that it missed.
 pub const DEFAULT_BURST_NS: u64 = 250_000_000;
+const DEFAULT_SHAPING_BURST_NS: u64 = 1_000_000;
+const DEFAULT_MAX_DELAY_NS: u64 = 100_000_000;
+pub const LONGEST_MAX_DELAY_NS: u64 = 60_000_000_000;
 pub const DEFAULT_MAX_FLOWS: u32 = 65_536;
 /// An Ethernet frame at MTU 1500.
 pub const STANDARD_FRAME_BYTES: u32 = 1514;
@@ -32,6 +35,7 @@ pub struct Limit {
     pub violate: Action,
     pub per: Option<Per>,
     pub overhead_bytes: i16,
+    pub max_delay_ns: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +59,7 @@ pub enum Action {
     Ecn,
     Dscp(u8),
     Mark(u32),
+    Shape,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -101,6 +106,7 @@ impl Limit {
             violate: Action::Drop,
             per: None,
             overhead_bytes: 0,
+            max_delay_ns: None,
         }
     }
 
@@ -128,7 +134,10 @@ impl Limit {
     /// `full_frame_bytes` is the largest frame that the rule's interfaces carry.
     pub fn bursts(&self, full_frame_bytes: u32) -> Bursts {
         let resolve = |given: Option<Burst>, rate: Rate| {
-            let default = || rate.tokens_in(DEFAULT_BURST_NS).max(2 * self.frame_tokens(full_frame_bytes));
+            let default = || match self.shapes() {
+                true => rate.tokens_in(DEFAULT_SHAPING_BURST_NS),
+                false => rate.tokens_in(DEFAULT_BURST_NS).max(2 * self.frame_tokens(full_frame_bytes)),
+            };
             given.map_or_else(default, |burst| burst.tokens_at(rate)).min(MAX_BURST_TOKENS)
         };
         let bc = resolve(self.bc, self.cir);
@@ -137,6 +146,22 @@ impl Limit {
             scale(bc, total.tokens_per_s, self.cir.tokens_per_s).min(total.tokens_in(DEFAULT_BURST_NS)).max(bc)
         };
         Bursts { bc, be: self.be_rate().map_or(0, |rate| resolve(self.be, rate)), total: self.total().map_or(0, total) }
+    }
+
+    pub fn shapes(&self) -> bool {
+        self.exceed == Action::Shape
+    }
+
+    /// How long a full frame takes at CIR.
+    pub fn frame_ns(&self, full_frame_bytes: u32) -> u64 {
+        self.cir.duration_ns(self.frame_tokens(full_frame_bytes))
+    }
+
+    /// By default, long enough for TCP's first flight of ten frames.
+    pub fn max_delay_ns(&self, full_frame_bytes: u32) -> u64 {
+        let default =
+            || self.frame_ns(full_frame_bytes).saturating_mul(10).clamp(DEFAULT_MAX_DELAY_NS, LONGEST_MAX_DELAY_NS);
+        self.max_delay_ns.unwrap_or_else(default)
     }
 
     pub fn uses_mark(&self) -> bool {
@@ -158,6 +183,7 @@ impl fmt::Display for Action {
             Self::Pass => formatter.write_str("pass"),
             Self::Drop => formatter.write_str("drop"),
             Self::Ecn => formatter.write_str("ecn"),
+            Self::Shape => formatter.write_str("shape"),
             Self::Dscp(dscp) => write!(formatter, "dscp {}", names::of_value(Field::Dscp, dscp.into())),
             Self::Mark(mark) => write!(formatter, "mark {mark}"),
         }

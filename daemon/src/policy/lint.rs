@@ -57,7 +57,7 @@ pub fn find_warnings(policy: &Policy, places: &[RulePlaces]) -> Diagnostics {
 }
 
 fn small_burst(rule: &Rule, limit: &Limit) -> Option<Problem> {
-    let bc = limit.bc?.tokens_at(limit.cir);
+    let bc = limit.bc.filter(|_| !limit.shapes())?.tokens_at(limit.cir);
     let frame_tokens = limit.frame_tokens(STANDARD_FRAME_BYTES);
     if bc < frame_tokens {
         let cause = match limit.cir.unit {
@@ -73,7 +73,10 @@ fn small_burst(rule: &Rule, limit: &Limit) -> Option<Problem> {
     (carries_tcp && drops && tc_ns < MIN_RETRANSMISSION_TIMEOUT_NS).then(|| {
         Problem::new(
             format!("Bc lasts only {}, so TCP will stay well under CIR", print::time(tc_ns)),
-            format!("remove `bc` to get {}, which outlasts a retransmission timeout", print::time(DEFAULT_BURST_NS)),
+            format!(
+                "remove `bc` to get {}, which outlasts a retransmission timeout, or set exceed = \"shape\"",
+                print::time(DEFAULT_BURST_NS)
+            ),
         )
     })
 }

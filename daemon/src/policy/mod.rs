@@ -8,8 +8,11 @@ pub mod names;
 pub mod ranges;
 mod read;
 
+use std::fmt;
+
 use globset::{Glob, GlobMatcher};
 pub use read::{Loaded, load, parse, parse_interface};
+use serde::{Deserialize, Serialize};
 use sluis_core::{classify::MAX_RULES, tables::Direction};
 
 use self::{limit::Limit, matching::Match};
@@ -76,6 +79,11 @@ impl Rule {
         !self.observe && self.treatment != Treatment::Allow
     }
 
+    /// Whether it needs a qdisc.
+    pub fn holds_packets(&self) -> bool {
+        !self.observe && self.limit().is_some_and(Limit::shapes)
+    }
+
     /// Whether it takes every packet that `later` would.
     pub fn hides(&self, later: &Self) -> bool {
         self.enabled
@@ -87,13 +95,34 @@ impl Rule {
     /// Why it cannot run at XDP, if it cannot.
     pub fn obstacle_at_xdp(&self) -> Option<&'static str> {
         let uses_mark = self.matcher.mark.is_some() || self.limit().is_some_and(Limit::uses_mark);
-        (self.direction == Direction::Ingress && uses_mark).then_some("packets have no mark yet at XDP")
+        match self.direction {
+            Direction::Ingress if uses_mark => Some("packets have no mark yet at XDP"),
+            Direction::Ingress if self.holds_packets() => Some("XDP runs before any queue, so it cannot shape"),
+            _ => None,
+        }
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct InterfaceOptions {
     pub ingress_hook: IngressHook,
+    /// `None`: fq if the kernel has it.
+    pub shaper: Option<Backend>,
+    pub replace_qdisc: bool,
+}
+
+/// The qdisc that holds shaped packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    Fq,
+    Htb,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(formatter)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use sluis_core::{classify::Field, tables::Direction};
 
-use super::{IngressHook, limit::KeyPart};
+use super::{Backend, IngressHook, limit::KeyPart};
 
 pub const PROTOCOLS: &[(&str, u8)] = &[
     ("icmp", 1),
@@ -36,6 +36,9 @@ pub const DIRECTIONS: &[(&str, Direction)] = &[("ingress", Direction::Ingress), 
 
 pub const HOOKS: &[(&str, IngressHook)] =
     &[("tc", IngressHook::Tc), ("xdp", IngressHook::Xdp), ("xdp-generic", IngressHook::XdpGeneric)];
+
+pub const SHAPERS: &[(&str, Option<Backend>)] =
+    &[("auto", None), ("fq", Some(Backend::Fq)), ("htb", Some(Backend::Htb))];
 
 pub const KEY_PARTS: &[(&str, KeyPart)] = &[
     ("src", KeyPart::Src),

@@ -13,7 +13,7 @@ use crate::{
     interface::{Interface, full_frame_bytes},
     kernel::hooks::HookKind,
     policy::{
-        Policy, Rule, Treatment,
+        Backend, Policy, Rule, Treatment,
         limit::{Limit, Marker, Refill},
     },
     units::{Rate, print},
@@ -74,6 +74,7 @@ pub struct LimitReport {
     pub violate_action: Option<String>,
     pub per: Option<String>,
     pub max_flows: Option<u32>,
+    pub max_delay_ns: Option<u64>,
 }
 
 /// What only a running daemon knows.
@@ -87,12 +88,18 @@ pub struct LiveReport {
     pub passed_bps: u64,
     pub passed_pps: u64,
     pub active_flows: Option<u64>,
+    /// The mean wait of the packets that waited in the last second.
+    pub queue_delay_ns: Option<u64>,
+    /// By the qdiscs that hold this rule's packets, whoever's packets they were.
+    pub qdisc_dropped_packets: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HookReport {
     pub interface: String,
     pub hook: HookKind,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shaper: Option<Backend>,
 }
 
 impl Report {
@@ -159,6 +166,7 @@ impl LimitReport {
             exceed_action: limit.exceed.to_string(),
             violate_action: be.map(|_| limit.violate.to_string()),
             per: limit.per.as_ref().map(ToString::to_string),
+            max_delay_ns: limit.shapes().then(|| limit.max_delay_ns(full_frame_bytes)),
             max_flows: limit.per.as_ref().map(|per| per.slots()),
         }
     }

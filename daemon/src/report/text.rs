@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use sluis_core::counters::{RuleCounters, Tally};
 
-use super::{LimitReport, LiveReport, Report, RuleReport, rate, tokens};
+use super::{HookReport, LimitReport, LiveReport, Report, RuleReport, rate, tokens};
 use crate::{
     policy::names,
     units::print::{self, printable},
@@ -37,7 +37,7 @@ impl Display for RuleReport {
         line(out, "on", format!("{} {}", self.places(), names::of(names::DIRECTIONS, self.direction)))?;
         line(out, "match", &self.matches)?;
         if let Some(limit) = &self.limit {
-            line(out, "police", limit.parameters())?;
+            line(out, if limit.max_delay_ns.is_some() { "shape" } else { "police" }, limit.parameters())?;
             if let Some(per) = limit.keys(self.live.as_ref()) {
                 line(out, "per", per)?;
             }
@@ -63,7 +63,12 @@ impl RuleReport {
     fn places(&self) -> String {
         const MAX_SHOWN: usize = 6;
         let hooks = self.live.iter().flat_map(|live| &live.hooks);
-        let mut places: Vec<_> = hooks.map(|hook| format!("{} ({})", hook.interface, hook.hook)).collect();
+        let mut places: Vec<_> = hooks
+            .map(|HookReport { interface, hook, shaper }| match shaper {
+                Some(backend) => format!("{interface} ({hook}, {backend})"),
+                None => format!("{interface} ({hook})"),
+            })
+            .collect();
         if places.len() > MAX_SHOWN {
             let rest = places.drain(MAX_SHOWN..).count();
             places.push(format!("and {rest} more"));
@@ -96,9 +101,15 @@ impl RuleReport {
             line(out, color, format!("{}  {action}", counted(tally)))?;
         }
         line(out, "dropped", counted(counters.dropped))?;
+        if let Some(LiveReport { queue_delay_ns: Some(delay_ns), qdisc_dropped_packets: Some(drops), .. }) = self.live {
+            line(out, "delayed", format!("{}  now by {}", counted(counters.delayed), print::time(delay_ns)))?;
+            line(out, "marked", format!("{}  ECN", counted(counters.ecn_marked)))?;
+            line(out, "qdisc", format!("{drops:>10} packets dropped"))?;
+        } else if counters.ecn_marked.packets > 0 {
+            line(out, "marked", format!("{}  ECN", counted(counters.ecn_marked)))?;
+        }
         let rare = [
             ("spared", counters.spared, "would have been dropped"),
-            ("marked", counters.ecn_marked, "ECN"),
             ("overflow", counters.overflow, "shared one bucket: raise max-flows"),
         ];
         let mut seen = rare.into_iter().filter(|(_, tally, _)| tally.packets > 0);
@@ -116,6 +127,7 @@ impl LimitReport {
             rate("CIR", self.cir_bps, self.cir_pps),
             burst("Bc", self.bc_bits, self.bc_packets),
             Some(format!("Tc {}", print::time(self.tc_ns))),
+            self.max_delay_ns.map(|ns| format!("max delay {}", print::time(ns))),
             rate("PIR", self.pir_bps, self.pir_pps),
             rate("EIR", self.eir_bps, self.eir_pps),
             burst("Be", self.be_bits, self.be_packets),

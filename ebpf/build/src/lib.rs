@@ -54,7 +54,8 @@ fn link(bitcode: &Path, object: &Path, exported_symbols: &[&str]) -> Result<()> 
         unroll_loops: false,
         ignore_inline_never: false,
         llvm_args: Vec::new(),
-        disable_expand_memcpy_in_order: false,
+        // With that expansion on, every `memset` becomes a call, to a byte-by-byte loop.
+        disable_expand_memcpy_in_order: true,
         disable_memory_builtins: true,
         btf: true,
         allow_bpf_trap: false,

@@ -8,8 +8,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
+    case::Case,
     packet::{Depth, Packet, Wide},
-    tables::{Link, Rule, Tables},
+    tables::{Link, Tables, index},
     tree::{self, Branch},
 };
 
@@ -112,20 +113,20 @@ struct Rows {
     other_port: u32,
 }
 
-/// The rule that takes `packet`.
+/// The index of the rule that takes the packet.
 ///
 /// An unreadable field matches every rule that limits, and none that lets pass. If a later rule
 /// matches on the readable fields alone, the stricter of the two takes the packet. So hiding a
 /// header gains the sender nothing.
 #[inline(always)]
-pub fn classify<'t>(tables: &'t impl Tables, link: &Link, packet: &Packet) -> Option<&'t Rule> {
-    let rows = select_rows(tables, link, packet)?;
-    let possible = tables.rule(first_common_bit(tables, &rows, rows.link)?)?;
-    let Some(&decidable) = tables.layout().classifier.decidable_rows.get(packet.depth as usize) else {
+pub fn classify(tables: &impl Tables, case: &Case) -> Option<u32> {
+    let rows = select_rows(tables, tables.link(case.link_index)?, &case.packet)?;
+    let possible = first_common_bit(tables, &rows, rows.link)?;
+    let Some(&decidable) = tables.layout().classifier.decidable_rows.get(index(case.packet.depth as u8)) else {
         return Some(possible);
     };
-    match first_common_bit(tables, &rows, decidable).and_then(|index| tables.rule(index)) {
-        Some(certain) if certain.allowance_bps < possible.allowance_bps => Some(certain),
+    match first_common_bit(tables, &rows, decidable) {
+        Some(certain) if tables.rule(certain)?.allowance_bps < tables.rule(possible)?.allowance_bps => Some(certain),
         _ => Some(possible),
     }
 }

@@ -35,6 +35,10 @@ pub struct RuleCounters {
     /// Packets whose key found no slot in the flow table.
     pub overflow: Tally,
     pub ecn_marked: Tally,
+    /// Packets that waited in the shaper.
+    pub delayed: Tally,
+    /// The sum of their waits. It wraps.
+    pub delay_ns: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

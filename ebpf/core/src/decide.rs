@@ -1,17 +1,16 @@
-//! A packet's path: parse, classify, meter, act, count.
+//! A packet's path: parse, classify, police or shape, act, count.
 
 use crate::{
     bucket::Profile,
-    classify::classify,
+    case::{Case, Fate, Ruling, SHARED_SLOT},
     clock::Clock,
-    early_loss, fragments,
+    fragments,
     frame::Frame,
-    meter::{Algorithm, Buckets, Color, Meter},
-    packet::{Depth, Packet, Wide},
-    parse::parse,
+    meter::Color,
+    packet::{Depth, Wide},
     remark,
     size::{Size, Unit},
-    tables::{ActionKind, Direction, Rule, RuleKind, RuleState, Tables},
+    tables::{ActionKind, Direction, Queue, Rule, RuleKind, Tables, index},
     tree,
 };
 
@@ -23,111 +22,93 @@ const NEIGHBOR_DISCOVERY_ALLOWANCE: Profile = Profile::new(Clock::new(0, 64_000,
 pub enum Verdict {
     Pass,
     Drop,
-}
-
-/// A packet together with the rule that took it.
-struct Case<'a> {
-    packet: &'a Packet,
-    size: Size,
-    ifindex: u32,
-    rule: &'a Rule,
-    state: &'a RuleState,
+    /// Hand it to the qdisc of `queue`: fq sends it at `departure_ns`, HTB when `class` allows.
+    Hold {
+        queue: Queue,
+        departure_ns: u64,
+        class: u32,
+    },
 }
 
 #[inline(always)]
 pub fn decide(tables: &impl Tables, frame: &mut impl Frame, direction: Direction) -> Verdict {
-    let mut size = Size::of_single_frame(frame);
-    apply_rules(tables, frame, direction, &mut size).unwrap_or_else(|| {
-        tables.count_total(|totals| totals.unmatched.count(size));
-        Verdict::Pass
-    })
+    let mut case =
+        Case { size: Size::of_single_frame(frame), ifindex: frame.ifindex(), slot: SHARED_SLOT, ..Case::default() };
+    if let Some(rule) = find_rule(tables, frame, direction, &mut case)
+        && let Some(ruling) = judge(tables, rule, &mut case)
+    {
+        return act(tables, frame, rule, &case, ruling);
+    }
+    tables.count_total(|totals| totals.unmatched.count(case.size));
+    Verdict::Pass
 }
 
-/// `None` if no rule takes the packet.
 #[inline(always)]
-fn apply_rules(tables: &impl Tables, frame: &mut impl Frame, direction: Direction, size: &mut Size) -> Option<Verdict> {
+fn find_rule<'t>(
+    tables: &'t impl Tables,
+    frame: &impl Frame,
+    direction: Direction,
+    case: &mut Case,
+) -> Option<&'t Rule> {
     let layout = tables.layout();
-    let ifindex = frame.ifindex();
-    let link_key = Wide::narrow(direction.link_key(ifindex));
-    let link = tables.link(tree::find(tables, layout.link_root, layout.link_height, link_key)?)?;
+    let link_key = Wide::narrow(direction.link_key(case.ifindex));
+    case.link_index = tree::find(tables, layout.link_root, layout.link_height, link_key)?;
+    let link = tables.link(case.link_index)?;
 
-    let mut packet = parse(frame, link.has_ethernet_header)?;
-    fragments::track(tables, &mut packet);
-    *size = Size::of(frame, &packet, link.mtu_bytes);
-    if packet.depth != Depth::Complete {
-        tables.count_total(|totals| totals.unparsable.count(*size));
+    frame.parse(link.has_ethernet_header, &mut case.packet).then_some(())?;
+    fragments::track(tables, &mut case.packet);
+    case.size = Size::of(frame, &case.packet, link.mtu_bytes);
+    if case.packet.depth != Depth::Complete {
+        tables.count_total(|totals| totals.unparsable.count(case.size));
     }
+    case.rule_index = tables.classify(case)?;
+    tables.rule(case.rule_index)
+}
 
-    let rule = classify(tables, link, &packet)?;
-    let case = Case { packet: &packet, size: *size, ifindex, rule, state: tables.rule_state(rule.buckets_id)? };
-    if packet.is_neighbor_discovery {
+/// `None` if the packet goes round the rule.
+#[inline(always)]
+fn judge(tables: &impl Tables, rule: &Rule, case: &mut Case) -> Option<Ruling> {
+    if case.packet.is_neighbor_discovery {
         let allowance = NEIGHBOR_DISCOVERY_ALLOWANCE.at(tables.now_ns());
-        if allowance.take(&case.state.neighbor_discovery, size.cost(Unit::Bits, 0)) {
+        if allowance.take(&tables.rule_state(rule.buckets_id)?.neighbor_discovery, case.size.cost(Unit::Bits, 0)) {
             return None;
         }
     }
+    let colored = |color| Ruling { color, ..Ruling::default() };
+    match rule.kind {
+        RuleKind::Allow => return Some(colored(Color::Green)),
+        RuleKind::Deny => return Some(colored(Color::Yellow)),
+        RuleKind::Police | RuleKind::Shape => case.now_ns = tables.now_ns(),
+    }
+    if tables.layout().has_keyed_rules && rule.keying.slots != 0 {
+        match tables.find_slot(case) {
+            Some(slot) => case.slot = slot,
+            None => tables.count(rule.counters_id, |counters| counters.overflow.count(case.size)),
+        }
+    }
+    if shapes(tables, rule) { tables.shape(case) } else { tables.police(case).map(colored) }
+}
 
-    let color = match rule.kind {
-        RuleKind::Allow => Color::Green,
-        RuleKind::Deny => Color::Yellow,
-        RuleKind::Police => police(tables, &case),
+#[inline(always)]
+fn shapes(tables: &impl Tables, rule: &Rule) -> bool {
+    tables.layout().has_shaped_rules && rule.kind == RuleKind::Shape
+}
+
+/// Carries out the ruling. Every packet that a rule takes is counted here.
+#[inline(always)]
+fn act(tables: &impl Tables, frame: &mut impl Frame, rule: &Rule, case: &Case, ruling: Ruling) -> Verdict {
+    let Case { packet, size, .. } = case;
+    let action = match index(ruling.color as u8) {
+0 => &rule.conform,
+1 => &rule.exceed,
+_ => &rule.violate,
+};
+    let kind = match ruling.fate {
+        Fate::Queue => action.kind,
+        Fate::Mark => ActionKind::Ecn,
+        Fate::Drop => ActionKind::Drop,
     };
-    Some(act(tables, frame, &case, color))
-}
-
-#[inline(always)]
-fn police(tables: &impl Tables, case: &Case) -> Color {
-    let (layout, rule) = (tables.layout(), case.rule);
-    let now_ns = tables.now_ns();
-    let algorithm = if layout.has_three_color_rules { rule.algorithm } else { Algorithm::TwoColor };
-    let meter = rule.profiles.meter(algorithm, now_ns);
-    let is_color_aware = layout.has_three_color_rules && rule.is_color_aware;
-    let arrival = if is_color_aware { Color::of_dscp(case.packet.dscp()) } else { Color::Green };
-
-    let cost = case.size.cost(rule.unit, rule.overhead_bytes);
-    let buckets = find_buckets(tables, case, &meter);
-    if rule.loses_early && early_loss::strikes(meter.committed, buckets, case.packet, case.size, cost, now_ns) {
-        return Color::Yellow;
-    }
-    let color = meter.color(buckets, cost, arrival);
-
-    // The key's own meter goes first, so that a greedy key cannot use up the total of the others.
-    let draws_on_total = layout.has_totals && rule.has_total && color != meter.worst_color();
-    if draws_on_total && !rule.profiles.total.at(now_ns).take(&case.state.total, cost) {
-        meter.refund(buckets, cost, color);
-        return meter.worst_color();
-    }
-    color
-}
-
-#[inline(always)]
-fn find_buckets<'t>(tables: &'t impl Tables, case: &Case<'t>, meter: &Meter) -> &'t Buckets {
-    let (layout, keying) = (tables.layout(), &case.rule.keying);
-    if !layout.has_keyed_rules || keying.slots == 0 {
-        return &case.state.shared;
-    }
-    let key = keying.key(case.packet, case.ifindex);
-    if let Some(cells) = tables.flow_table(case.rule.buckets_id)
-        && let Some(slot) = keying.slot(&cells, &layout.seeds, &key, meter)
-    {
-        // This only ranks the keys for display, so a count lost in a race is cheaper than a lock.
-        slot.cell.bytes.set(slot.cell.bytes.get() + u64::from(case.size.bytes));
-        return &slot.cell.buckets;
-    }
-    tables.count(case.rule.counters_id, |counters| counters.overflow.count(case.size));
-    &case.state.shared
-}
-
-/// Carries out the action for `color`. Every packet that a rule takes is counted here.
-#[inline(always)]
-fn act(tables: &impl Tables, frame: &mut impl Frame, case: &Case, color: Color) -> Verdict {
-    let Case { packet, size, rule, .. } = *case;
-    let action = match color {
-        Color::Green => rule.conform,
-        Color::Yellow => rule.exceed,
-        Color::Red => rule.violate,
-    };
-    let passes = match action.kind {
+    let passes = match kind {
         ActionKind::Pass => true,
         ActionKind::Drop => false,
         ActionKind::Ecn if rule.observes => remark::is_ecn_capable(packet),
@@ -140,17 +121,34 @@ fn act(tables: &impl Tables, frame: &mut impl Frame, case: &Case, color: Color) 
         }
     };
     tables.count(rule.counters_id, |counters| {
-        match color {
-            Color::Green => counters.conform.count(size),
-            Color::Yellow => counters.exceed.count(size),
-            Color::Red => counters.violate.count(size),
-        }
+        match index(ruling.color as u8) {
+0 => counters.conform.count(*size),
+1 => counters.exceed.count(*size),
+_ => counters.violate.count(*size),
+}
         match (passes, rule.observes) {
-            (false, false) => counters.dropped.count(size),
-            (false, true) => counters.spared.count(size),
-            (true, false) if action.kind == ActionKind::Ecn => counters.ecn_marked.count(size),
+            (false, false) => counters.dropped.count(*size),
+            (false, true) => counters.spared.count(*size),
+            (true, false) if kind == ActionKind::Ecn => counters.ecn_marked.count(*size),
             (true, _) => {}
         }
+        if ruling.delay_ns != 0 {
+            counters.delayed.count(*size);
+            counters.delay_ns = counters.delay_ns.wrapping_add(ruling.delay_ns * u64::from(size.frames));
+        }
     });
-    if passes || rule.observes { Verdict::Pass } else { Verdict::Drop }
+    match (passes, rule.observes) {
+        (false, false) => Verdict::Drop,
+        (true, false) if shapes(tables, rule) => hold(tables, rule, case, ruling).unwrap_or(Verdict::Pass),
+        _ => Verdict::Pass,
+    }
+}
+
+#[inline(always)]
+fn hold(tables: &impl Tables, rule: &Rule, case: &Case, ruling: Ruling) -> Option<Verdict> {
+    Some(Verdict::Hold {
+        queue: tables.link(case.link_index)?.queue,
+        departure_ns: case.now_ns + ruling.delay_ns,
+        class: rule.shaping.lane_class(case.slot, ruling.is_sparse),
+    })
 }

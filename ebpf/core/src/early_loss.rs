@@ -11,9 +11,9 @@
 
 use crate::{
     bucket::{Cost, Supply},
+    case::Case,
     meter::Buckets,
-    packet::{Packet, protocol},
-    size::Size,
+    packet::protocol,
 };
 
 /// Enough for several flights, and less than a socket's send buffer holds.
@@ -28,7 +28,8 @@ const REST_NS: u64 = 100_000_000;
 /// Whether to refuse this packet although it fits. A two-colour meter has no use for its second
 /// word, so that holds the time when the last loss began.
 #[inline(always)]
-pub(crate) fn strikes(supply: Supply, buckets: &Buckets, packet: &Packet, size: Size, cost: Cost, now_ns: u64) -> bool {
+pub(crate) fn strikes(supply: Supply, buckets: &Buckets, case: &Case, cost: Cost) -> bool {
+    let Case { ref packet, size, now_ns, .. } = *case;
     if packet.protocol != protocol::TCP || size.bytes <= packet.header_bytes {
         return false;
     }

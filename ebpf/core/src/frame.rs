@@ -1,5 +1,7 @@
 //! The packet as a hook presents it.
 
+use crate::{packet::Packet, parse::parse};
+
 /// How the kernel will cut an offloaded aggregate (GSO, GRO) into frames.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Segmentation {
@@ -9,7 +11,13 @@ pub struct Segmentation {
     pub segments: u32,
 }
 
-pub trait Frame {
+pub trait Frame: Sized {
+    /// A stage of its own, like those of [`Tables`](crate::tables::Tables).
+    #[inline(always)]
+    fn parse(&self, has_ethernet_header: bool, packet: &mut Packet) -> bool {
+        parse(self, has_ethernet_header, packet)
+    }
+
     fn ifindex(&self) -> u32;
 
     fn length_bytes(&self) -> u32;

@@ -9,6 +9,7 @@
 #![no_std]
 
 pub mod bucket;
+pub mod case;
 pub mod classify;
 pub mod clock;
 pub mod counters;
@@ -21,7 +22,9 @@ pub mod hash;
 pub mod meter;
 pub mod packet;
 pub mod parse;
+pub mod police;
 mod remark;
+pub mod shape;
 pub mod size;
 pub mod tables;
 pub mod tree;

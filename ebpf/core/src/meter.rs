@@ -7,10 +7,11 @@ use crate::{
     word::Word,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(u8)]
 pub enum Color {
     /// Conforms.
+    #[default]
     Green,
     /// Exceeds.
     Yellow,

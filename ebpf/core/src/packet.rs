@@ -80,6 +80,7 @@ pub enum Fragment {
 
 /// Fields past `depth` hold nothing of meaning.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
 pub struct Packet {
     pub src: Wide,
     pub dst: Wide,

@@ -23,7 +23,8 @@ pub enum Unit {
 }
 
 /// The frames that a packet is on the wire: one, or the segments of an aggregate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
 pub struct Size {
     pub frames: u32,
     /// Of all frames together, each with its own headers.

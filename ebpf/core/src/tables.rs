@@ -8,12 +8,15 @@ use bytemuck::{NoUninit, Pod, Zeroable};
 
 use crate::{
     bucket::{Profile, Supply},
-    classify::{Classifier, MAX_RULES},
+    case::{Case, Ruling},
+    classify::{Classifier, MAX_RULES, classify},
     counters::{RuleCounters, Totals},
     flows::{Cells, Keying},
     hash::Seeds,
-    meter::{Algorithm, Buckets, Meter},
+    meter::{Algorithm, Buckets, Color, Meter},
     packet::{Depth, Packet},
+    police::{find_slot, police},
+    shape::{Shaping, flow::FlowEntry, shape},
     size::Unit,
     tree::Branch,
     word::Word,
@@ -25,8 +28,15 @@ pub const RULE_IDS: u32 = 2 * MAX_RULES as u32;
 /// The word that holds the time when [`Layout::has_virtual_clock`] is set.
 pub const VIRTUAL_CLOCK_WORD: u32 = 0;
 
+/// An enum's value as an index. LLVM knows the enum's range and would drop the bounds check, which
+/// the verifier then misses.
+#[inline(always)]
+pub(crate) fn index(discriminant: u8) -> usize {
+core::hint::black_box(usize::from(discriminant))
+}
+
 /// BPF maps in the kernel, vectors on the host.
-pub trait Tables {
+pub trait Tables: Sized {
     fn layout(&self) -> &Layout;
     /// The trees and rows of the classifier.
     fn word(&self, index: u32) -> Option<u64>;
@@ -35,10 +45,34 @@ pub trait Tables {
     fn rule_state(&self, id: u32) -> Option<&RuleState>;
     fn flow_table(&self, id: u32) -> Option<impl Cells<'_>>;
     fn fragment(&self, index: u32) -> Option<&Word>;
+    fn queued_flow(&self, index: u32) -> Option<&FlowEntry>;
     fn count(&self, id: u32, update: impl FnOnce(&mut RuleCounters));
     fn count_total(&self, update: impl FnOnce(&mut Totals));
     /// The monotonic clock.
     fn now_ns(&self) -> u64;
+
+    // The larger stages are called through here, so that the kernel side can make each a function that
+    // the verifier checks on its own.
+
+    #[inline(always)]
+    fn classify(&self, case: &Case) -> Option<u32> {
+        classify(self, case)
+    }
+
+    #[inline(always)]
+    fn find_slot(&self, case: &Case) -> Option<u32> {
+        find_slot(self, case)
+    }
+
+    #[inline(always)]
+    fn police(&self, case: &Case) -> Option<Color> {
+        police(self, case)
+    }
+
+    #[inline(always)]
+    fn shape(&self, case: &Case) -> Option<Ruling> {
+        shape(self, case)
+    }
 }
 
 /// Constants of one policy. The verifier sees their values, and removes the code that they rule out.
@@ -53,8 +87,10 @@ pub struct Layout {
     pub has_keyed_rules: bool,
     pub has_three_color_rules: bool,
     pub has_totals: bool,
+    pub has_shaped_rules: bool,
     /// For tests: the time comes from [`VIRTUAL_CLOCK_WORD`].
     pub has_virtual_clock: bool,
+    pub padding: [u8; 7],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -78,8 +114,21 @@ pub struct Link {
     /// Its rules: those for IPv4, for IPv6, and for a packet whose version is unreadable.
     pub rows: [u32; 3],
     pub mtu_bytes: u32,
+    pub queue: Queue,
     pub has_ethernet_header: bool,
     pub padding: [u8; 7],
+}
+
+/// Where a link's shaped packets wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, NoUninit, Zeroable)]
+#[repr(C)]
+pub struct Queue {
+    /// The IFB device that holds them; 0 if the interface itself does.
+    pub ifb_index: u32,
+    /// The major number of the HTB qdisc; 0 if the qdisc is fq.
+    pub htb_handle: u16,
+    pub needs_ethernet_header: bool,
+    pub padding: u8,
 }
 
 impl Link {
@@ -120,6 +169,7 @@ pub enum RuleKind {
     /// Everything exceeds.
     Deny,
     Police,
+    Shape,
 }
 
 #[derive(Clone, Copy, Debug, NoUninit, Zeroable)]
@@ -145,6 +195,7 @@ pub struct Rule {
     pub allowance_bps: u64,
     pub profiles: Profiles,
     pub keying: Keying,
+    pub shaping: Shaping,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -159,6 +210,10 @@ pub struct Profiles {
 impl Profiles {
     pub fn each(&self) -> [&Profile; 3] {
         [&self.committed, &self.second, &self.total]
+    }
+
+    pub fn keeps_pace_with(&self, other: &Self) -> bool {
+        self.each().into_iter().zip(other.each()).all(|(ours, theirs)| ours.clock.keeps_pace_with(&theirs.clock))
     }
 
     /// See [`Profile::continuing`].

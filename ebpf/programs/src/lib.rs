@@ -2,7 +2,9 @@
 
 #![no_std]
 
+mod hold;
 mod maps;
+mod stages;
 mod tc;
 mod xdp;
 

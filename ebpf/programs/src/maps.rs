@@ -7,19 +7,25 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use sluis_core::{
+    case::{Case, Ruling},
     counters::{RuleCounters, Totals},
     flows::{Cell, Cells},
     fragments::FRAGMENT_SLOTS,
+    meter::Color,
+    shape::flow::{FlowEntry, QUEUED_FLOW_SLOTS},
     tables::{Layout, Link, RULE_IDS, Rule, RuleState, Tables, VIRTUAL_CLOCK_WORD},
     word::Word,
 };
+
+use crate::stages::{self, found};
 
 /// The daemon reads and writes these arrays as plain memory.
 const MAPPED: usize = BPF_F_MMAPABLE as usize;
 /// The size of an array that the daemon sets when it loads a policy.
 const SIZED_AT_LOAD: usize = 1;
 
-type FlowTable = Array<Cell, SIZED_AT_LOAD, { MAPPED | BPF_F_INNER_MAP as usize }>;
+/// Of [`Cell`]s. Linux 6.1 takes the daemon's tables, which have no BTF, only if this is no struct.
+type FlowTable = Array<[u64; size_of::<Cell>() / 8], SIZED_AT_LOAD, { MAPPED | BPF_F_INNER_MAP as usize }>;
 
 // The daemon fills this in before the load. `mut` only keeps the compiler from folding the zeros in.
 #[unsafe(link_section = ".rodata.layout")]
@@ -40,6 +46,8 @@ static FLOW_TABLES: ArrayOfMaps<FlowTable, { RULE_IDS as usize }> = ArrayOfMaps:
 #[btf_map]
 static FRAGMENTS: Array<Word, { FRAGMENT_SLOTS as usize }> = Array::new();
 #[btf_map]
+static QUEUED_FLOWS: Array<FlowEntry, { QUEUED_FLOW_SLOTS as usize }> = Array::new();
+#[btf_map]
 static COUNTERS: PerCpuArray<RuleCounters, { RULE_IDS as usize }> = PerCpuArray::new();
 #[btf_map]
 static TOTALS: PerCpuArray<Totals, 1> = PerCpuArray::new();
@@ -51,8 +59,10 @@ struct FlowCells(&'static FlowTable);
 impl<'t> Cells<'t> for FlowCells {
     #[inline(always)]
     fn cell(&self, index: u32) -> Option<&'t Cell> {
-        self.0.get(index)
-    }
+        // SAFETY: the element has the size and alignment of a `Cell`, any bits are a valid one, and
+// it lives as long as the program runs.
+self.0.get_ptr(index).map(|element| unsafe { &*element.cast::<Cell>() })
+}
 }
 
 impl Tables for Maps {
@@ -94,6 +104,11 @@ impl Tables for Maps {
     }
 
     #[inline(always)]
+    fn queued_flow(&self, index: u32) -> Option<&FlowEntry> {
+        QUEUED_FLOWS.get(index)
+    }
+
+    #[inline(always)]
     fn count(&self, id: u32, update: impl FnOnce(&mut RuleCounters)) {
         update_per_cpu(COUNTERS.get_ptr_mut(id), update);
     }
@@ -110,6 +125,28 @@ impl Tables for Maps {
         }
         // SAFETY: the helper takes no arguments and is open to every program type.
         unsafe { bpf_ktime_get_ns() }
+    }
+
+    #[inline(always)]
+    fn classify(&self, case: &Case) -> Option<u32> {
+        found(stages::sluis_classify(case))
+    }
+
+    #[inline(always)]
+    fn find_slot(&self, case: &Case) -> Option<u32> {
+        found(stages::sluis_find_slot(case))
+    }
+
+    #[inline(always)]
+    fn police(&self, case: &Case) -> Option<Color> {
+        let number = stages::sluis_police(case);
+        [Color::Green, Color::Yellow, Color::Red].into_iter().find(|&color| color as u32 == number)
+    }
+
+    #[inline(always)]
+    fn shape(&self, case: &Case) -> Option<Ruling> {
+        let mut ruling = Ruling::default();
+        found(stages::sluis_shape(case, &mut ruling)).map(|_| ruling)
     }
 }
 

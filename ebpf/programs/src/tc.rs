@@ -11,10 +11,12 @@ use aya_ebpf::{
 use sluis_core::{
     Verdict, decide,
     frame::{Frame, Segmentation},
+    packet::Packet,
+    parse::parse,
     tables::Direction,
 };
 
-use crate::maps::Maps;
+use crate::{hold::hold, maps::Maps, stages::borrow_mut};
 
 #[classifier]
 pub fn sluis_ingress(context: TcContext) -> i32 {
@@ -38,6 +40,7 @@ fn run(mut skb: Skb, direction: Direction) -> i32 {
         // Not TC_ACT_OK, which would hide the packet from the programs after us.
         Verdict::Pass => TC_ACT_UNSPEC,
         Verdict::Drop => TC_ACT_SHOT,
+        Verdict::Hold { queue, departure_ns, class } => hold(skb.0, queue, departure_ns, class),
     }
 }
 
@@ -52,7 +55,20 @@ macro_rules! field {
     };
 }
 
+/// A global function, as those in [`stages`](crate::stages).
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn sluis_parse_skb(skb: *mut __sk_buff, has_ethernet_header: u32, packet: *mut Packet) -> u32 {
+    let Some(packet) = borrow_mut(packet) else { return 0 };
+    parse(&Skb(skb), has_ethernet_header != 0, packet).into()
+}
+
 impl Frame for Skb {
+    #[inline(always)]
+    fn parse(&self, has_ethernet_header: bool, packet: &mut Packet) -> bool {
+        sluis_parse_skb(self.0, has_ethernet_header.into(), packet) != 0
+    }
+
     #[inline(always)]
     fn ifindex(&self) -> u32 {
         field!(self, ifindex)

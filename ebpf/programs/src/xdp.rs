@@ -3,19 +3,23 @@
 use core::mem::MaybeUninit;
 
 use aya_ebpf::{
-    bindings::xdp_action::{XDP_DROP, XDP_PASS},
+    bindings::{
+        xdp_action::{XDP_DROP, XDP_PASS},
+        xdp_md,
+    },
     helpers::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes, bpf_xdp_store_bytes},
     macros::xdp,
     programs::XdpContext,
 };
-use sluis_core::{Verdict, decide, frame::Frame, tables::Direction};
+use sluis_core::{Verdict, decide, frame::Frame, packet::Packet, parse::parse, tables::Direction};
 
-use crate::maps::Maps;
+use crate::{maps::Maps, stages::borrow_mut};
 
 #[xdp(frags)]
 pub fn sluis_xdp(context: XdpContext) -> u32 {
     match decide(&Maps, &mut Buffer(context), Direction::Ingress) {
-        Verdict::Pass => XDP_PASS,
+        // The daemon puts no shaping rule on XDP.
+        Verdict::Pass | Verdict::Hold { .. } => XDP_PASS,
         Verdict::Drop => XDP_DROP,
     }
 }
@@ -28,7 +32,20 @@ pub fn sluis_idle_xdp(_context: XdpContext) -> u32 {
 
 struct Buffer(XdpContext);
 
+/// A global function, as those in [`stages`](crate::stages).
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn sluis_parse_xdp(buffer: *mut xdp_md, has_ethernet_header: u32, packet: *mut Packet) -> u32 {
+    let Some(packet) = borrow_mut(packet) else { return 0 };
+    parse(&Buffer(XdpContext::new(buffer)), has_ethernet_header != 0, packet).into()
+}
+
 impl Frame for Buffer {
+    #[inline(always)]
+    fn parse(&self, has_ethernet_header: bool, packet: &mut Packet) -> bool {
+        sluis_parse_xdp(self.0.ctx, has_ethernet_header.into(), packet) != 0
+    }
+
     #[inline(always)]
     fn ifindex(&self) -> u32 {
         self.0.ingress_ifindex() as u32

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     policy::{
-        limit::{Action, KeyPart, Limit, Marker, Per, Refill},
+        limit::{Action, KeyPart, LONGEST_MAX_DELAY_NS, Limit, Marker, Per, Refill},
         names,
     },
     units::{Burst, Rate, parse, print},
@@ -31,6 +31,7 @@ pub const LIMIT_KEYS: &[&str] = &[
     "total",
     "max-flows",
     "overhead",
+    "max-delay",
 ];
 
 const MAX_FLOWS: i64 = 1 << 24;
@@ -46,12 +47,14 @@ pub fn read_limit(table: &Table) -> Option<Limit> {
     };
     let refills = [("continuous", Refill::Continuous), ("interval", Refill::Interval)];
 
-    let bc = table.read("bc", |value| read_burst(value, cir, 1));
+    let [conform, exceed, violate] = ["conform", "exceed", "violate"].map(|key| table.read(key, read_action));
+    let shapes = exceed == Some(Action::Shape);
+    let bc = table.read("bc", |value| read_burst(value, cir, (!shapes).into()));
     // RFC 2697 allows an excess burst of nothing.
     let be = table.read("be", |value| read_burst(value, be_rate, (marker != Marker::Rfc2697).into()));
     let refill = table.read("refill", |value| value.choice(&refills));
     let color_aware = table.read("color-aware", Value::boolean);
-    let [conform, exceed, violate] = ["conform", "exceed", "violate"].map(|key| table.read(key, read_action));
+    let max_delay_ns = table.read("max-delay", read_max_delay);
     let per = read_per(table, rate("total"));
     let overhead_bytes = table.read("overhead", |value| value.integer(-256..=1024));
     if cir.is_some_and(|cir| cir.unit == Unit::Packets) {
@@ -59,7 +62,8 @@ pub fn read_limit(table: &Table) -> Option<Limit> {
     }
 
     let plain = Limit::plain(cir?);
-    Some(Limit {
+    let limit = Limit {
+        max_delay_ns,
         bc,
         refill: refill.unwrap_or(plain.refill),
         marker,
@@ -71,7 +75,43 @@ pub fn read_limit(table: &Table) -> Option<Limit> {
         per,
         overhead_bytes: overhead_bytes.unwrap_or(plain.overhead_bytes),
         ..plain
-    })
+    };
+    reject_what_cannot_shape(table, &limit);
+    Some(limit)
+}
+
+fn reject_what_cannot_shape(table: &Table, limit: &Limit) {
+    if !limit.shapes() {
+        return table.forbid(&["max-delay"], "is for shaping", r#"add exceed = "shape", or remove it"#);
+    }
+    table.forbid(
+        &["be", "pir", "eir"],
+        "gives a third colour, which a shaper does not have",
+        "remove it, or police instead",
+    );
+    if limit.cir.unit == Unit::Packets {
+        table.forbid(
+            &["cir"],
+            "counts packets, but a shaper counts bits",
+            r#"write a rate such as "10mbit", or police instead"#,
+        );
+    }
+    if limit.refill == Refill::Interval {
+        table.forbid(&["refill"], "by intervals would undo a shaper's even pace", "remove it, or police instead");
+    }
+    if !matches!(limit.conform, Action::Pass | Action::Dscp(_) | Action::Mark(_)) {
+        table.forbid(&["conform"], "must let a shaper's packets pass", "remove it, or set a DSCP or a mark");
+    }
+}
+
+fn read_max_delay(value: &Value) -> Option<u64> {
+    match value.parsed(parse::time_ns)? {
+        ns @ 1..=LONGEST_MAX_DELAY_NS => Some(ns),
+        _ => value.fail(
+            "`max-delay` is out of range",
+            format!("write a time above 0, up to {}", print::time(LONGEST_MAX_DELAY_NS)),
+        ),
+    }
 }
 
 fn read_marker(table: &Table, cir: Option<Rate>, pir: Option<Rate>, eir: Option<Rate>) -> Marker {
@@ -129,7 +169,8 @@ fn require_unit(value: &Value, unit: Unit, cir: Option<Rate>) -> Option<()> {
 fn read_action(value: &Value) -> Option<Action> {
     const EXAMPLE: &str = r#"{ dscp = "af12" } or { mark = 7 }"#;
     if !value.toml.is_table() {
-        return value.choice(&[("pass", Action::Pass), ("drop", Action::Drop), ("ecn", Action::Ecn)]);
+        let words = [("pass", Action::Pass), ("drop", Action::Drop), ("ecn", Action::Ecn), ("shape", Action::Shape)];
+        return value.choice(if value.key == "exceed" { &words } else { &words[..3] });
     }
     let table = value.table(EXAMPLE, &["dscp", "mark"])?;
     if table.entries.len() != 1 {

@@ -127,15 +127,17 @@ fn read_lists(roots: &[Table]) -> Lists {
 fn read_interfaces(roots: &[Table]) -> Vec<(NamePattern, InterfaceOptions)> {
     let read = |value: value::Value| {
         let table = value.open_table(r#"a table such as [interface.eth0]"#)?;
-        table.reject_unknown_keys(&["hook"], |inner| {
+        table.reject_unknown_keys(&["hook", "shaper", "replace-qdisc"], |inner| {
             inner
                 .toml
                 .is_table()
                 .then(|| format!(r#"put a name with a dot in quotes: [interface."{}.{}"]"#, value.key, inner.key))
         });
         let ingress_hook = table.read("hook", |hook| hook.choice(names::HOOKS)).unwrap_or_default();
+        let shaper = table.read("shaper", |shaper| shaper.choice(names::SHAPERS)).flatten();
+        let replace_qdisc = table.read("replace-qdisc", value::Value::boolean).unwrap_or(false);
         let pattern = parse_interface(value.key).map_err(|Problem { cause, fix }| value.reject_key(cause, fix)).ok()?;
-        Some((pattern, InterfaceOptions { ingress_hook }))
+        Some((pattern, InterfaceOptions { ingress_hook, shaper, replace_qdisc }))
     };
     named_tables(roots, "interface").into_iter().filter_map(read).collect()
 }

@@ -19,14 +19,11 @@ enum Stop {
     Unreadable,
 }
 
-/// `None` for a frame that carries no IP, such as ARP.
+/// Fills in `packet`, which starts out blank. False for a frame that carries no IP, such as ARP.
 #[inline(always)]
-pub fn parse(frame: &impl Frame, has_ethernet_header: bool) -> Option<Packet> {
-    let mut packet = Packet { vlan: ABSENT, inner_vlan: ABSENT, mark: frame.mark(), ..Packet::default() };
-    match read_headers(frame, has_ethernet_header, &mut packet) {
-        Err(Stop::NotIp) => None,
-        Ok(()) | Err(Stop::Unreadable) => Some(packet),
-    }
+pub fn parse(frame: &impl Frame, has_ethernet_header: bool, packet: &mut Packet) -> bool {
+    (packet.vlan, packet.inner_vlan, packet.mark) = (ABSENT, ABSENT, frame.mark());
+    !matches!(read_headers(frame, has_ethernet_header, packet), Err(Stop::NotIp))
 }
 
 #[inline(always)]

@@ -1,0 +1,158 @@
+//! Sets up the IFB devices and qdiscs that a policy needs, and restores what was there before.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, bail, ensure};
+use sluis_core::tables::Direction;
+
+use super::{Engine, Running, record::OwnedQdisc};
+use crate::{
+    compile::{
+        queues::{Qdisc, Site, Sites},
+        runs_on, used_links,
+    },
+    interface::Interface,
+    kernel::{
+        displaced::Displaced,
+        interfaces::{self, IFB_PREFIX},
+        qdiscs::{Root, has_fq},
+    },
+    policy::{Backend, Policy},
+};
+
+impl Engine {
+    /// Picks a back end for each link that shapes, and makes the IFB devices that ingress needs.
+    pub(super) fn choose_sites(&mut self, policy: &Policy, interfaces: &[Interface]) -> Result<Sites> {
+        let (mut sites, mut ifbs) = (Sites::new(), BTreeMap::new());
+        for link @ (interface, direction) in used_links(policy, interfaces) {
+            if !policy.rules.iter().any(|rule| rule.holds_packets() && runs_on(rule, link)) {
+                continue;
+            }
+            let backend = match (policy.options_for(&interface.name).shaper, *self.has_fq.get_or_init(has_fq)) {
+                (Some(Backend::Fq), false) => {
+                    bail!(r#"this kernel has no fq qdisc; remove shaper = "fq" from {}"#, interface.name)
+                }
+                (Some(Backend::Htb), _) | (None, false) => Backend::Htb,
+                (_, true) => Backend::Fq,
+            };
+            if direction == Direction::Ingress && !ifbs.contains_key(&backend) {
+                ifbs.insert(backend, self.ensure_ifb(backend)?);
+            }
+            let device_index = if direction == Direction::Ingress { ifbs[&backend] } else { interface.index };
+            sites.insert((interface.index, direction), Site { backend, device_index });
+        }
+        Ok(sites)
+    }
+
+    /// One for each back end, shared by all interfaces, so that a rule on several has one queue.
+    fn ensure_ifb(&mut self, backend: Backend) -> Result<u32> {
+        let name = format!("{IFB_PREFIX}{backend}-{:05x}", self.record.filter_handle >> 12);
+        if self.record.ifbs.insert(name.clone()) {
+            self.save()?;
+        }
+        interfaces::ensure_ifb(&self.netlink, &name).context("cannot make the IFB device that shaping on ingress needs")
+    }
+
+    pub(super) fn root(&self, ifindex: u32, backend: Backend) -> Root<'_> {
+        Root { netlink: &self.netlink, ifindex, backend }
+    }
+
+    /// Makes each device's qdisc as `next` wants it. `current` is what is known to be there.
+    pub(super) fn install_qdiscs(&mut self, next: &Running, current: &BTreeMap<u32, Qdisc>) -> Result<()> {
+        for (&ifindex, qdisc) in &next.qdiscs {
+            let interface = next.interfaces.iter().find(|interface| interface.index == ifindex);
+            let may_replace = interface.is_none_or(|interface| next.policy.options_for(&interface.name).replace_qdisc);
+            let transmit_queues = interface.map_or(1, |interface| interface.transmit_queues);
+            self.install_qdisc(ifindex, qdisc, current.get(&ifindex), may_replace, transmit_queues).with_context(
+                || format!("cannot shape on {}", interface.map_or("the IFB device", |interface| &interface.name)),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn install_qdisc(
+        &mut self,
+        ifindex: u32,
+        wanted: &Qdisc,
+        current: Option<&Qdisc>,
+        may_replace: bool,
+        transmit_queues: u32,
+    ) -> Result<()> {
+        let backend = wanted.backend();
+        let ours = self.own_root(ifindex)?;
+        if ours != Some(backend) {
+            let displaced = match (ours, self.record.qdiscs.get(&ifindex)) {
+                (Some(_), Some(owned)) => owned.displaced.clone(),
+                _ => Displaced::read(&self.netlink, ifindex)?,
+            };
+            if let Some(kind) = displaced.kind().filter(|_| ours.is_none()) {
+                ensure!(
+                    may_replace,
+                    "someone has configured a {kind} qdisc there; remove it, or set replace-qdisc = true for the interface"
+                );
+            }
+            self.record.qdiscs.insert(ifindex, OwnedQdisc { displaced });
+            self.save()?;
+        }
+        let (root, current) = (self.root(ifindex, backend), current.filter(|_| ours == Some(backend)));
+        match wanted {
+            _ if current == Some(wanted) => {}
+            Qdisc::Fq(limits) => root.put_fq(*limits, transmit_queues)?,
+            Qdisc::Htb(classes) => {
+                if ours != Some(backend) {
+                    root.add_htb()?;
+                }
+                let is_there =
+                    |minor, class| matches!(current, Some(Qdisc::Htb(current)) if current.get(minor) == Some(class));
+                classes
+                    .iter()
+                    .filter(|(minor, class)| !is_there(*minor, *class))
+                    .try_for_each(|(minor, class)| root.put_class(*minor, class))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The back end of the device's root qdisc, if that is ours.
+    pub(super) fn own_root(&self, ifindex: u32) -> Result<Option<Backend>> {
+        for backend in [Backend::Fq, Backend::Htb] {
+            if self.record.qdiscs.contains_key(&ifindex) && self.root(ifindex, backend).statistics()?.is_some() {
+                return Ok(Some(backend));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Removes every class, qdisc and IFB device of ours that is not in `kept`.
+    pub(super) fn release_queues(&mut self, kept: &BTreeMap<u32, Qdisc>) -> Result<()> {
+        for ifindex in self.record.qdiscs.keys().copied().collect::<Vec<_>>() {
+            match (kept.get(&ifindex), self.own_root(ifindex)?) {
+                (Some(Qdisc::Htb(classes)), Some(Backend::Htb)) => {
+                    let root = self.root(ifindex, Backend::Htb);
+                    let unused: BTreeSet<u16> =
+                        root.classes()?.into_keys().filter(|minor| !classes.contains_key(minor)).collect();
+                    unused.into_iter().rev().try_for_each(|minor| root.delete_class(minor))?;
+                }
+                (Some(_), _) => {}
+                (None, ours) => {
+                    // If someone has put another qdisc there since, that one stays.
+                    if let Some(backend) = ours {
+                        self.root(ifindex, backend).remove()?;
+                        if let Err(error) = self.record.qdiscs[&ifindex].displaced.restore(&self.netlink) {
+                            log::warn!("cannot restore all of the qdisc that interface {ifindex} had: {error}");
+                        }
+                    }
+                    self.record.qdiscs.remove(&ifindex);
+                }
+            }
+        }
+        for name in self.record.ifbs.clone() {
+            let index = interfaces::index_of(&self.netlink, &name)?;
+            if index.is_none_or(|index| !kept.contains_key(&index)) {
+                index.map_or(Ok(()), |index| interfaces::delete(&self.netlink, index))?;
+                self.record.ifbs.remove(&name);
+            }
+        }
+        Ok(())
+    }
+}

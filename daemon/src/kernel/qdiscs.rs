@@ -1,0 +1,208 @@
+//! The qdiscs that hold shaped packets: fq, and HTB with its classes.
+
+use std::{collections::HashMap, io, thread};
+
+use bytemuck::{Pod, Zeroable};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
+
+use super::{
+    netlink::{Netlink, Payload},
+    tc::{self, Found, Object, Position},
+};
+use crate::policy::Backend;
+
+const TCA_FQ_PLIMIT: u16 = 1;
+const TCA_FQ_FLOW_PLIMIT: u16 = 2;
+const TCA_FQ_HORIZON: u16 = 14;
+const TCA_HTB_PARMS: u16 = 1;
+pub const TCA_HTB_INIT: u16 = 2;
+const TCA_HTB_DIRECT_QLEN: u16 = 5;
+const TCA_HTB_RATE64: u16 = 6;
+const TCA_HTB_CEIL64: u16 = 7;
+pub const HTB_VERSION: u32 = 3;
+const TCA_STATS_QUEUE: u16 = 3;
+const LINK_LAYER_ETHERNET: u8 = 1;
+const NS_PER_TICK: u64 = 64;
+const LOOPBACK_INDEX: u32 = 1;
+
+/// Tries fq where it disturbs nothing: in a network namespace that lives for this call only.
+pub fn has_fq() -> bool {
+    let probe = || -> io::Result<()> {
+        // SAFETY: only the network namespace is unshared, and this thread ends with the probe.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+        tc::add(
+            &Netlink::connect()?,
+            Object::Qdisc,
+            Position::new(LOOPBACK_INDEX, tc::ROOT, 0),
+            "fq",
+            &Payload::default(),
+        )
+    };
+    thread::spawn(probe).join().is_ok_and(|outcome| outcome.is_ok())
+}
+
+/// The major number of our root qdisc. It differs between devices, so that a class chosen for one
+/// means nothing on the next device that the packet crosses.
+pub fn root_major(backend: Backend, ifindex: u32) -> u16 {
+    let base = if backend == Backend::Htb { 0x5000 } else { 0x6000 };
+    base | ifindex as u16 & 0x0fff
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FqLimits {
+    pub packets: u32,
+    pub packets_per_flow: u32,
+    pub horizon_us: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HtbClass {
+    /// 0 for the root.
+    pub parent: u16,
+    /// What it sends on its own; beyond that it borrows from its parent, up to `ceil_bps`.
+    pub rate_bps: u64,
+    pub ceil_bps: u64,
+    pub rate_burst_ns: u64,
+    pub ceil_burst_ns: u64,
+    /// For a leaf that needs more than the default queue.
+    pub queue_bytes: Option<u32>,
+}
+
+/// `struct tc_ratespec`.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct RateSpec {
+    cell_log: u8,
+    link_layer: u8,
+    unused: [u16; 3],
+    bytes_per_s: u32,
+}
+
+/// `struct tc_htb_opt`.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct HtbOptions {
+    rate: RateSpec,
+    ceil: RateSpec,
+    rate_burst_ticks: u32,
+    ceil_burst_ticks: u32,
+    quantum_bytes: u32,
+    level: u32,
+    priority: u32,
+}
+
+/// `struct gnet_stats_queue`.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct QueueStatistics {
+    pub packets: u32,
+    pub backlog_bytes: u32,
+    pub drops: u32,
+}
+
+impl QueueStatistics {
+    fn of(found: &Found) -> Self {
+        found.attributes().get(libc::TCA_STATS2).and_then(|all| all.value(TCA_STATS_QUEUE)).unwrap_or_default()
+    }
+}
+
+/// Our root qdisc on one device.
+#[derive(Clone, Copy)]
+pub struct Root<'a> {
+    pub netlink: &'a Netlink,
+    pub ifindex: u32,
+    pub backend: Backend,
+}
+
+impl Root<'_> {
+    fn handle(self, minor: u16) -> u32 {
+        u32::from(root_major(self.backend, self.ifindex)) << 16 | u32::from(minor)
+    }
+
+    fn position(self) -> Position {
+        Position::new(self.ifindex, tc::ROOT, self.handle(0))
+    }
+
+    /// `None` if the device has another root qdisc, or has gone.
+    pub fn statistics(self) -> io::Result<Option<QueueStatistics>> {
+        let root = tc::qdisc_at(self.netlink, self.ifindex, tc::ROOT)?;
+        Ok(root.filter(|root| root.position.handle == self.handle(0)).as_ref().map(QueueStatistics::of))
+    }
+
+    /// Brings the device's default qdisc back.
+    pub fn remove(self) -> io::Result<()> {
+        tc::delete(self.netlink, Object::Qdisc, self.position())
+    }
+
+    /// Installs fq, or changes its limits. On a multi-queue device each queue gets its own, under mq.
+    pub fn put_fq(self, limits: FqLimits, transmit_queues: u32) -> io::Result<()> {
+        let options = Payload::default()
+            .value(TCA_FQ_PLIMIT, limits.packets)
+            .value(TCA_FQ_FLOW_PLIMIT, limits.packets_per_flow)
+            .value(TCA_FQ_HORIZON, limits.horizon_us);
+        if transmit_queues <= 1 {
+            return tc::put(self.netlink, Object::Qdisc, self.position(), "fq", &options);
+        }
+        if self.statistics()?.is_none() {
+            tc::put(self.netlink, Object::Qdisc, self.position(), "mq", &Payload::default())?;
+        }
+        (1..=transmit_queues as u16).try_for_each(|queue| {
+            let position = Position::new(self.ifindex, self.handle(queue), u32::from(0x7000 + queue) << 16);
+            tc::put(self.netlink, Object::Qdisc, position, "fq", &options)
+        })
+    }
+
+    /// With no default class, so that a packet that no rule shapes passes straight through.
+    pub fn add_htb(self) -> io::Result<()> {
+        // `struct tc_htb_glob`: version, rate to quantum, default class, debug, and a counter.
+        let options =
+            Payload::default().value(TCA_HTB_INIT, [HTB_VERSION, 10, 0, 0, 0]).value(TCA_HTB_DIRECT_QLEN, 1000u32);
+        tc::put(self.netlink, Object::Qdisc, self.position(), "htb", &options)
+    }
+
+    /// Adds or changes a class. The packets in it stay.
+    pub fn put_class(self, minor: u16, class: &HtbClass) -> io::Result<()> {
+        let [rate, ceil] = [class.rate_bps, class.ceil_bps].map(|bits| bits.div_ceil(8));
+        let spec = |bytes: u64| RateSpec {
+            link_layer: LINK_LAYER_ETHERNET,
+            bytes_per_s: bytes.try_into().unwrap_or(u32::MAX),
+            ..RateSpec::default()
+        };
+        let ticks = |ns: u64| (ns / NS_PER_TICK).try_into().unwrap_or(u32::MAX);
+        let parameters = HtbOptions {
+            rate: spec(rate),
+            ceil: spec(ceil),
+            rate_burst_ticks: ticks(class.rate_burst_ns),
+            ceil_burst_ticks: ticks(class.ceil_burst_ns),
+            quantum_bytes: 1514,
+            ..HtbOptions::default()
+        };
+        let options =
+            Payload::default().value(TCA_HTB_PARMS, parameters).value(TCA_HTB_RATE64, rate).value(TCA_HTB_CEIL64, ceil);
+        let position = Position::new(self.ifindex, self.handle(class.parent), self.handle(minor));
+        tc::put(self.netlink, Object::Class, position, "htb", &options)?;
+        class.queue_bytes.map_or(Ok(()), |limit| {
+            tc::put(self.netlink, Object::Qdisc, self.leaf(minor), "bfifo", &Payload::with_header(&limit))
+        })
+    }
+
+    /// Drops what waits in a class that has its own queue.
+    pub fn flush_class(self, minor: u16, class: &HtbClass) -> io::Result<()> {
+        tc::delete(self.netlink, Object::Qdisc, self.leaf(minor))?;
+        self.put_class(minor, class)
+    }
+
+    pub fn delete_class(self, minor: u16) -> io::Result<()> {
+        tc::delete(self.netlink, Object::Class, Position::new(self.ifindex, 0, self.handle(minor)))
+    }
+
+    /// By minor number.
+    pub fn classes(self) -> io::Result<HashMap<u16, QueueStatistics>> {
+        let classes = tc::list(self.netlink, Object::Class, self.ifindex, 0)?;
+        Ok(classes.iter().map(|class| (class.position.handle as u16, QueueStatistics::of(class))).collect())
+    }
+
+    fn leaf(self, minor: u16) -> Position {
+        Position::new(self.ifindex, self.handle(minor), 0)
+    }
+}

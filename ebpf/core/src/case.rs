@@ -1,0 +1,42 @@
+//! What the stages of a packet's path hand to each other.
+
+use crate::{meter::Color, packet::Packet, size::Size};
+
+/// A packet with all that is known about it so far.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Case {
+    pub packet: Packet,
+    pub size: Size,
+    pub ifindex: u32,
+    pub link_index: u32,
+    pub rule_index: u32,
+    pub now_ns: u64,
+    /// Of the packet's key in the rule's flow table, or [`SHARED_SLOT`].
+    pub slot: u32,
+}
+
+/// The packet uses the rule's own buckets: the rule has no `per`, or its table has no room.
+pub const SHARED_SLOT: u32 = u32::MAX;
+
+/// What a rule makes of a packet.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Ruling {
+    pub color: Color,
+    /// The rest is for a shaped packet.
+    pub fate: Fate,
+    /// It may pass the packets of other flows that wait.
+    pub is_sparse: bool,
+    pub delay_ns: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Fate {
+    #[default]
+    Queue,
+    /// Queue it with Congestion Experienced set.
+    Mark,
+    Drop,
+}

@@ -1,0 +1,134 @@
+//! Shaping: a packet may take tokens that the bucket does not have yet, and waits until it has.
+//!
+//! The kernel holds the packets, in arrival order. But each packet's wait is known before it is
+//! queued, so the queue is managed here: a flow that keeps the queue long is signalled
+//! ([`codel`]), and a light flow goes ahead of the others.
+
+mod codel;
+pub mod flow;
+
+use bytemuck::{Pod, Zeroable};
+
+use self::flow::QueuedFlow;
+use crate::{
+    bucket::refund,
+    case::{Case, Fate, Ruling, SHARED_SLOT},
+    clock::NS_PER_S,
+    meter::Color,
+    police,
+    remark::is_ecn_capable,
+    tables::Tables,
+};
+
+/// A rule's parameters for its queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Shaping {
+    pub max_delay_ns: u64,
+    /// The delay that bulk flows are held to.
+    pub target_ns: u64,
+    /// What CIR mints in the window over which a flow's usage is measured.
+    pub window_tokens: u64,
+    pub window_log2_ns: u32,
+    /// The rule's HTB classes start here; see [`Shaping::key_class`].
+    pub first_class: u32,
+}
+
+/// Each key has a class that holds its rate, and under that a bulk lane and a sparse lane.
+pub const CLASSES_PER_KEY: u32 = 3;
+
+impl Shaping {
+    /// The first class is for the rule's total, and the next three for its shared bucket.
+    #[inline(always)]
+    pub fn key_class(&self, slot: u32) -> u32 {
+        const { assert!(SHARED_SLOT.wrapping_add(1) == 0) };
+        self.first_class + 1 + CLASSES_PER_KEY * slot.wrapping_add(1)
+    }
+
+    #[inline(always)]
+    pub fn lane_class(&self, slot: u32, is_sparse: bool) -> u32 {
+        self.key_class(slot) + 1 + u32::from(is_sparse)
+    }
+}
+
+/// A flow is light if it uses at most this share of what the typical flow in its queue does.
+const LIGHT_SHARE_OF_TYPICAL: u64 = 8;
+/// With no queue, a flow is light if it uses at most this share of the rate.
+const LIGHT_SHARE_OF_RATE: u64 = 16;
+
+#[inline(always)]
+pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
+    let (rule, now_ns) = (tables.rule(case.rule_index)?, case.now_ns);
+    let (state, shaping) = (tables.rule_state(rule.buckets_id)?, &rule.shaping);
+    let buckets = police::buckets(tables, rule, state, case);
+    let tokens = case.size.cost(rule.unit, rule.overhead_bytes).charged;
+
+    // Charge first and refund on a drop: then CPUs that race each get a place of their own.
+    let mut wait_ns = wait_for(
+        rule.profiles.committed.at(now_ns).charge(&buckets.committed, tokens),
+        rule.profiles.committed.clock.tokens_per_s(),
+    );
+    let has_total = tables.layout().has_totals && rule.has_total;
+    if has_total {
+        let total = rule.profiles.total.at(now_ns);
+        wait_ns = wait_ns.max(wait_for(total.charge(&state.total, tokens), rule.profiles.total.clock.tokens_per_s()));
+    }
+
+    // A shaper has no second bucket. That word holds the usage of the flow that the typical byte belongs to.
+    let typical_usage = buckets.second.get().min(4 * shaping.window_tokens);
+    let flow = flow::find(tables, case)?;
+    let usage = flow.usage_with(tokens as u64, shaping, now_ns);
+    let is_light = if wait_ns == 0 {
+        usage <= shaping.window_tokens / LIGHT_SHARE_OF_RATE
+    } else {
+        usage <= typical_usage / LIGHT_SHARE_OF_TYPICAL
+    };
+    // It never passes a packet of its own.
+    let is_sparse = is_light && !flow.may_have_waiting(now_ns);
+
+    let fate = fate(case, shaping, &flow, wait_ns, is_sparse, usage >= typical_usage - typical_usage / 8);
+    let color = if wait_ns == 0 { Color::Green } else { Color::Yellow };
+    if fate == Fate::Drop {
+        refund(&buckets.committed, tokens);
+        if has_total {
+            refund(&state.total, tokens);
+        }
+        return Some(Ruling { color, fate, is_sparse, delay_ns: 0 });
+    }
+    buckets.second.set(if wait_ns == 0 { usage } else { moved_towards(typical_usage, usage, tokens as u64, shaping) });
+    let delay_ns = flow.note_queued(usage, now_ns, (!is_sparse).then_some(wait_ns));
+    Some(Ruling { color, fate, is_sparse, delay_ns })
+}
+
+#[inline(always)]
+fn fate(case: &Case, shaping: &Shaping, flow: &QueuedFlow, wait_ns: u64, is_sparse: bool, is_heavy: bool) -> Fate {
+    // A sparse packet does not wait, so it may run up more debt: a full queue does not lock it out.
+    if wait_ns > shaping.max_delay_ns << u32::from(is_sparse) {
+        return Fate::Drop;
+    }
+    // A flow with nothing in the queue has no packet left to clock its recovery, and would time out.
+    let may_signal = is_heavy && flow.has_waiting(case.now_ns);
+    match flow.codel().is_some_and(|codel| codel.signals(wait_ns, shaping.target_ns, may_signal, case.now_ns)) {
+        false => Fate::Queue,
+        true if is_ecn_capable(&case.packet) => Fate::Mark,
+        true => Fate::Drop,
+    }
+}
+
+/// How long a bucket at `level` takes to pay its debt off.
+#[inline(always)]
+pub fn wait_for(level: i64, tokens_per_s: u64) -> u64 {
+    let debt = level.min(0).unsigned_abs();
+    match debt >> 34 {
+        0 => debt * NS_PER_S / tokens_per_s.max(1),
+        // The product would overflow. Only a high rate runs up such a debt, so this is as good.
+        _ => debt * 1000 / (tokens_per_s / 1_000_000).max(1),
+    }
+}
+
+/// One step of a moving average in which each packet weighs as much as its size.
+#[inline(always)]
+fn moved_towards(average: u64, sample: u64, tokens: u64, shaping: &Shaping) -> u64 {
+    let steps = (shaping.window_tokens / 4 / tokens.max(1)).max(1);
+    average - average / steps + sample / steps
+}

@@ -1,0 +1,61 @@
+//! Hands a shaped packet to the qdisc that will hold it.
+
+use aya_ebpf::{
+    bindings::{__sk_buff, TC_ACT_SHOT, TC_ACT_UNSPEC},
+    helpers::{bpf_redirect, bpf_skb_change_head, bpf_skb_set_tstamp},
+    macros::classifier,
+    programs::TcContext,
+};
+use sluis_core::{clock::NS_PER_S, tables::Queue};
+
+const ETHERNET_HEADER_BYTES: u32 = 14;
+const BPF_SKB_TSTAMP_DELIVERY_MONO: u32 = 1;
+
+#[inline(always)]
+pub fn hold(skb: *mut __sk_buff, queue: Queue, departure_ns: u64, class: u32) -> i32 {
+    // SAFETY: `skb` is the program's context, TC programs may write these fields, and the helpers
+    // take no other pointer.
+    unsafe {
+        if queue.htb_handle != 0 {
+            (&raw mut (*skb).priority).write_volatile(u32::from(queue.htb_handle) << 16 | class);
+        }
+        if queue.ifb_index == 0 {
+            if queue.htb_handle == 0 {
+                set_departure(skb, departure_ns);
+            }
+            return TC_ACT_UNSPEC;
+        }
+        // A redirect wipes the timestamp, but not this scratch space.
+        (&raw mut (*skb).cb[0]).write_volatile(departure_ns as u32);
+        (&raw mut (*skb).cb[1]).write_volatile((departure_ns >> 32) as u32);
+        // An IFB device is Ethernet. It takes the header off again when it hands the packet back.
+        if queue.needs_ethernet_header && bpf_skb_change_head(skb, ETHERNET_HEADER_BYTES, 0) != 0 {
+            return TC_ACT_SHOT;
+        }
+        bpf_redirect(queue.ifb_index, 0) as i32
+    }
+}
+
+/// Runs on the egress of our IFB device, in front of its fq.
+#[classifier]
+pub fn sluis_ifb(context: TcContext) -> i32 {
+    let skb = context.skb.skb;
+    // SAFETY: `skb` is the program's context, and TC programs may read these fields.
+    let (low, high) = unsafe { ((&raw const (*skb).cb[0]).read_volatile(), (&raw const (*skb).cb[1]).read_volatile()) };
+    set_departure(skb, u64::from(high) << 32 | u64::from(low));
+    TC_ACT_UNSPEC
+}
+
+#[inline(always)]
+fn set_departure(skb: *mut __sk_buff, departure_ns: u64) {
+    // SAFETY: `skb` is the program's context, and TC programs may read and write this field.
+    unsafe {
+        // A slightly later time is TCP's own pacing. Any other, such as a wall-clock time, goes.
+        let found_ns = (&raw const (*skb).tstamp).read_volatile();
+        let departure_ns = if found_ns.wrapping_sub(departure_ns) < NS_PER_S { found_ns } else { departure_ns };
+        // The helper also marks the time as a departure time, but it takes only plain IP packets.
+        if bpf_skb_set_tstamp(skb, departure_ns, BPF_SKB_TSTAMP_DELIVERY_MONO) != 0 {
+            (&raw mut (*skb).tstamp).write_volatile(departure_ns);
+        }
+    }
+}

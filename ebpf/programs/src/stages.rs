@@ -1,0 +1,70 @@
+//! The core's stages as global functions.
+//!
+//! The verifier checks a global function once, for any arguments. Inlined, each stage would be
+//! checked again for every path through the stages before it, which Linux 6.1 gives up on.
+//!
+//! A global function returns only a number, and must allow for null pointers. It is also verified
+//! when nothing calls it, so one that a policy has no use for returns at once.
+
+use sluis_core::{
+    case::{Case, Ruling},
+    classify::classify,
+    police::{find_slot, police},
+    shape::shape,
+    tables::Tables,
+};
+
+use crate::maps::Maps;
+
+/// What a stage returns for `None`.
+const NONE: u32 = u32::MAX;
+
+#[inline(always)]
+pub fn found(result: u32) -> Option<u32> {
+    (result != NONE).then_some(result)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn sluis_classify(case: *const Case) -> u32 {
+    let Some(case) = borrow(case) else { return NONE };
+    classify(&Maps, case).unwrap_or(NONE)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn sluis_find_slot(case: *const Case) -> u32 {
+    let Some(case) = borrow(case).filter(|_| Maps.layout().has_keyed_rules) else { return NONE };
+    find_slot(&Maps, case).unwrap_or(NONE)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn sluis_police(case: *const Case) -> u32 {
+    let Some(case) = borrow(case) else { return NONE };
+    police(&Maps, case).map_or(NONE, |color| color as u32)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn sluis_shape(case: *const Case, ruling: *mut Ruling) -> u32 {
+    let Some(case) = borrow(case).filter(|_| Maps.layout().has_shaped_rules) else { return NONE };
+    let Some(ruling) = borrow_mut(ruling) else { return NONE };
+    let Some(shaped) = shape(&Maps, case) else { return NONE };
+    *ruling = shaped;
+    0
+}
+
+/// The arguments are raw pointers because the verifier reads their types from BTF, where an
+/// `Option` is no pointer.
+#[inline(always)]
+fn borrow<'a, T>(argument: *const T) -> Option<&'a T> {
+    // SAFETY: every caller of a stage passes a reference that outlives the call.
+    unsafe { argument.as_ref() }
+}
+
+#[inline(always)]
+pub fn borrow_mut<'a, T>(argument: *mut T) -> Option<&'a mut T> {
+    // SAFETY: every caller of a stage passes an exclusive reference that outlives the call.
+    unsafe { argument.as_mut() }
+}

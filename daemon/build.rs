@@ -10,6 +10,7 @@ const EXPORTED_SYMBOLS: &[&str] = &[
     "sluis_idle_tc",
     "sluis_idle_xdp",
     "sluis_ifb",
+    "sluis_mirred",
     "sluis_parse_skb",
     "sluis_parse_xdp",
     "sluis_classify",

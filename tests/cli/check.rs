@@ -14,6 +14,7 @@ fn defaults_resolve_as_documented() {
         (r#"cir = "2mbit""#, "bc_bits", 500_000.0, 250_000_000u64),
         (r#"cir = "8kbit""#, "bc_bits", 2.0 * 1514.0 * 8.0, 3_028_000_000),
         (r#"cir = "10MB/s"; bc = "2s""#, "bc_bits", 160e6, 2_000_000_000),
+        (r#"cir = "10mbit"; exceed = "shape""#, "bc_bits", 10_000.0, 1_000_000),
         (r#"cir = "200pps""#, "bc_packets", 50.0, 250_000_000),
         (r#"cir = "1mbit"; pir = "4mbit"; exceed = "pass""#, "be_bits", 1e6, 250_000_000),
     ];
@@ -99,6 +100,9 @@ fn each_mistake_is_named_once() {
         (r#"action = "drop"; match = { port = [] }"#, "an empty list"),
         (r#"action = "drop"; match = { protocol = "icmp", port = 1 }"#, "has no ports"),
         (r#"action = "drop"; match = { mark = 1 }; [interface."up*"]; hook = "xdp""#, "no mark yet at XDP"),
+        (r#"cir = "1mbit"; exceed = "shape"; [interface.uplink0]; hook = "xdp""#, "XDP runs before any queue"),
+        (r#"cir = "100pps"; exceed = "shape""#, "a shaper counts bits"),
+        (r#"cir = "1mbit"; max-delay = "1s""#, "is for shaping"),
         ("action = \u{201c}drop\u{201d}", "straight quotes"),
     ];
     for (keys, words) in cases {

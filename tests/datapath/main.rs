@@ -7,4 +7,5 @@ mod headers;
 mod keys;
 mod races;
 mod rates;
+mod shaping;
 mod twin;

@@ -15,11 +15,14 @@ pub const SECOND: u64 = 1000 * MS;
 /// A test run pretends to happen on the loopback interface, without touching it.
 const LOOPBACK: u32 = 1;
 
-/// The offsets of `mark`, `gso_segs` and `gso_size` in `struct __sk_buff`, in 32-bit words.
+/// The offsets of `mark`, `tstamp`, `gso_segs` and `gso_size` in `struct __sk_buff`, in 32-bit words.
 const MARK: usize = 2;
+const TIMESTAMP: usize = 38;
 const GSO_SEGMENTS: usize = 41;
 const GSO_SIZE: usize = 44;
 type Context = [u32; 48];
+/// Every packet comes with a wall-clock time on it, as a forwarded one can.
+const FOREIGN_TIMESTAMP_NS: u64 = 1_800_000_000 * SECOND;
 
 pub fn seeded(cases: u32) -> Config {
     let cases = if sluis_lab::is_emulated() { cases.div_ceil(8) } else { cases };
@@ -77,6 +80,17 @@ impl Twin {
     /// Returns the frame as it goes on, or `None` if it is dropped.
     #[track_caller]
     pub fn send_frame(&mut self, frame: HostFrame) -> Option<HostFrame> {
+        self.send_to_both(frame).map(|(frame, _)| frame)
+    }
+
+    /// How long a shaper holds the frame; `None` if it is dropped.
+    #[track_caller]
+    pub fn delay_ns(&mut self, bytes: &[u8]) -> Option<u64> {
+        self.send_to_both(Self::frame(bytes.to_vec())).map(|(_, departure_ns)| departure_ns - self.now_ns)
+    }
+
+    #[track_caller]
+    fn send_to_both(&mut self, frame: HostFrame) -> Option<(HostFrame, u64)> {
         self.kernel.set_virtual_time(self.now_ns).unwrap();
         let in_kernel = run_in_kernel(self.kernel.program(self.program).unwrap(), frame.clone(), 1);
         let on_host = self.send_to_host_only(frame);
@@ -85,9 +99,14 @@ impl Twin {
     }
 
     /// For what a test run cannot express: frames over a page long, and tags beside the bytes.
-    pub fn send_to_host_only(&self, mut frame: HostFrame) -> Option<HostFrame> {
+    /// Returns the frame with its timestamp.
+    pub fn send_to_host_only(&self, mut frame: HostFrame) -> Option<(HostFrame, u64)> {
         let direction = if self.program == ProgramKind::TcEgress { Direction::Egress } else { Direction::Ingress };
-        (self.host.decide(&mut frame, direction, self.now_ns) != Verdict::Drop).then_some(frame)
+        match self.host.decide(&mut frame, direction, self.now_ns) {
+            Verdict::Drop => None,
+            Verdict::Pass => Some((frame, FOREIGN_TIMESTAMP_NS)),
+            Verdict::Hold { departure_ns, .. } => Some((frame, departure_ns)),
+        }
     }
 
     #[track_caller]
@@ -125,10 +144,11 @@ impl Twin {
 
 /// The result is that of the last of `repeat` runs.
 #[track_caller]
-pub fn run_in_kernel(program: &Program, mut frame: HostFrame, repeat: u32) -> Option<HostFrame> {
+pub fn run_in_kernel(program: &Program, mut frame: HostFrame, repeat: u32) -> Option<(HostFrame, u64)> {
     let mut context: Context = [0; _];
     (context[MARK], context[GSO_SEGMENTS], context[GSO_SIZE]) =
         (frame.mark, frame.segmentation.segments, frame.segmentation.payload_bytes);
+    context[TIMESTAMP..][..2].copy_from_slice(bytemuck::cast_slice(&[FOREIGN_TIMESTAMP_NS]));
     let (bytes_in, context_in) = (frame.bytes.clone(), context);
     let mut options = TestRunOptions::new();
     (options.data_in, options.data_out, options.repeat) = (Some(&bytes_in[..]), Some(&mut frame.bytes[..]), repeat);
@@ -143,5 +163,6 @@ pub fn run_in_kernel(program: &Program, mut frame: HostFrame, repeat: u32) -> Op
     };
     let verdict = result.unwrap().return_value;
     assert!(verdict == pass || verdict == drop, "the program returned {verdict}");
-    (verdict == pass).then_some(HostFrame { mark: context[MARK], ..frame })
+    let timestamp_ns = bytemuck::cast([context[TIMESTAMP], context[TIMESTAMP + 1]]);
+    (verdict == pass).then_some((HostFrame { mark: context[MARK], ..frame }, timestamp_ns))
 }

@@ -57,12 +57,16 @@ impl Instance {
     }
 
     /// As [`Instance::with_rule`], for a rule that shapes on `backend`.
-pub fn with_shaper(network: &Network, direction: &str, backend: &str, keys: &str) -> Self {
-let interface = network.enforcer(direction).interface;
-Self::with_rule(network, direction, &format!(r#"exceed = "shape"; {keys}; [interface.{interface}]; shaper = "{backend}""#))
-}
+    pub fn with_shaper(network: &Network, direction: &str, backend: &str, keys: &str) -> Self {
+        let interface = network.enforcer(direction).interface;
+        Self::with_rule(
+            network,
+            direction,
+            &format!(r#"exceed = "shape"; {keys}; [interface.{interface}]; shaper = "{backend}""#),
+        )
+    }
 
-pub fn state_dir(&self) -> PathBuf {
+    pub fn state_dir(&self) -> PathBuf {
         self.folder.path().join("state")
     }
 

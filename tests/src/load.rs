@@ -42,13 +42,20 @@ impl fmt::Display for UnderLoad {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Self { wire_bps, fairness, ping_ms, pings_lost, queue_delay_ms } = self;
         let mbit = wire_bps / 1e6;
-        write!(out, "{mbit:.2} Mbit/s, Jain {fairness:.3}, ping +{ping_ms:.2} ms ({pings_lost} lost), queue {queue_delay_ms:.1} ms")
+        write!(
+            out,
+            "{mbit:.2} Mbit/s, Jain {fairness:.3}, ping +{ping_ms:.2} ms ({pings_lost} lost), queue {queue_delay_ms:.1} ms"
+        )
     }
 }
 
 /// The round trip of each ping that was answered.
 pub fn ping_ms(network: &Network, count: usize) -> Vec<f64> {
     let interval_s = 1.0 / f64::from(PINGS_PER_SECOND);
-    let output = network.sender.namespace.try_run(&format!("ping -n -W 1 -i {interval_s} -c {count} {}", network.receiver.ipv4)).stdout;
+    let output = network
+        .sender
+        .namespace
+        .try_run(&format!("ping -n -W 1 -i {interval_s} -c {count} {}", network.receiver.ipv4))
+        .stdout;
     output.split(" time=").skip(1).map(|rest| rest.split(' ').next().unwrap().parse().unwrap()).collect()
 }

@@ -94,11 +94,11 @@ impl Network {
     }
 
     /// Delays the way back, so that the qdiscs on the way out stay free. Needs netem.
-pub fn add_round_trip_ms(&self, delay_ms: u32) {
-self.receiver.namespace.run(&format!("tc qdisc add dev rx0 root netem delay {delay_ms}ms limit 10000"));
-}
+    pub fn add_round_trip_ms(&self, delay_ms: u32) {
+        self.receiver.namespace.run(&format!("tc qdisc add dev rx0 root netem delay {delay_ms}ms limit 10000"));
+    }
 
-/// The interface at which the traffic meets a rule for `direction`: the router's, if there is one.
+    /// The interface at which the traffic meets a rule for `direction`: the router's, if there is one.
     pub fn enforcer(&self, direction: &str) -> &Host {
         match (&self.router, direction) {
             (Some([towards_sender, _]), "ingress") => towards_sender,

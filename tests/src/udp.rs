@@ -75,6 +75,21 @@ impl Delivery {
         (*self.send_times.last().unwrap() - self.send_times[0]).as_secs_f64()
     }
 
+    /// The rate of arrival from half a second in until the last packet was sent. It is the median
+    /// over many spans, so that a moment in which the machine stood still does not count.
+    pub fn steady_bps(&self) -> f64 {
+        let end = *self.send_times.last().unwrap();
+        let times: Vec<_> = self
+            .arrivals
+            .iter()
+            .map(|arrival| arrival.received)
+            .filter(|&time| time.as_secs_f64() > 0.5 && time < end)
+            .collect();
+        let span = times.len() / 10;
+        let rates = times.iter().zip(&times[span..]).map(|(first, last)| span as f64 / (*last - *first).as_secs_f64());
+        crate::percentile(rates, 0.5) * (self.flow.frame_bytes * 8) as f64
+    }
+
     #[track_caller]
     pub fn assert_lossless(&self) {
         assert_eq!(self.received(), self.flow.count, "the flow to port {} lost packets", self.flow.port);

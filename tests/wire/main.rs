@@ -6,7 +6,8 @@
 mod frames;
 mod lifecycle;
 mod neighbours;
-mod probe;
+mod qdiscs;
+mod shaping;
 mod support;
 mod tcp;
 mod udp;

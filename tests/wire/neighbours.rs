@@ -32,7 +32,7 @@ fn shadowing_by_an_earlier_program_does_not_happen_either_way() {
         for kind in [HookKind::Clsact, host.namespace.enter(HookKind::for_tc)] {
             let (foreign, pins) = (ForeignProgram::load(), tempfile::tempdir().unwrap());
             let netlink = host.namespace.enter(Netlink::connect).unwrap();
-            let hook = Hook { ifindex: host.namespace.ifindex(host.interface), direction, kind, is_on_ifb: false };
+            let hook = Hook { ifindex: host.namespace.ifindex(host.interface), direction, kind };
             let theirs = Hooks { netlink: &netlink, pins: &pins.path().join("bpf"), filter_handle: 1 };
             bpffs::mount(theirs.pins).unwrap();
             let _ = hooks::add_clsact(&netlink, hook.ifindex);

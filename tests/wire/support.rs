@@ -76,3 +76,24 @@ impl ForeignProgram {
         self.counter.get(&0, 0).unwrap()
     }
 }
+
+/// Makes two tests of each function that takes the name of a shaper's back end.
+macro_rules! on_both_backends {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn htb() {
+                super::$test("htb");
+            }
+
+            #[test]
+            #[ignore = "needs fq"]
+            fn fq() {
+                super::$test("fq");
+            }
+        }
+    )*};
+}
+pub(crate) use on_both_backends;
+
+pub const DIRECTIONS: [&str; 2] = ["egress", "ingress"];

@@ -6,6 +6,8 @@ use anyhow::Result;
 use sluis_lab::{
     MBIT,
     daemon::{Instance, rule},
+    load::ping_ms,
+    tcp::Bulk,
     topology::Network,
     udp::{self, Delivery, Flow},
 };
@@ -14,7 +16,28 @@ const SECONDS: u64 = 5;
 
 pub fn run() -> Result<()> {
     police_udp();
+    police_and_shape_tcp();
     Ok(())
+}
+
+fn police_and_shape_tcp() {
+    println!("One CUBIC flow for {SECONDS} s through cir = \"20mbit\", first policed, then shaped...\n");
+    let seconds: String = (1..=SECONDS).map(|second| format!("{:>7}", format!("{second} s"))).collect();
+    println!("{:<18}{seconds}{:>12}{:>12}", "Mbit/s in", "resent", "pings lost");
+    for exceed in ["drop", "shape"] {
+        let network = Network::pair();
+        let _sluis = Instance::with_rule(&network, "ingress", &format!(r#"cir = "20mbit"; exceed = "{exceed}""#));
+        let (pings, mut answered) = (200, 0);
+        let transfer =
+            Bulk::new("cubic", 1, SECONDS as u32).run_while(&network, || answered = ping_ms(&network, pings).len());
+        let rates: String = transfer.wire_bps_by_second().iter().map(|bps| format!("{:>7.1}", bps / 1e6)).collect();
+        println!(
+            "{:<18}{rates}{:>12}{:>12}",
+            format!("exceed = {exceed:?}"),
+            transfer.retransmissions(),
+            pings - answered
+        );
+    }
 }
 
 fn police_udp() {

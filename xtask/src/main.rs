@@ -21,7 +21,7 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Demo => root::in_lab(build::Profile::Dev, &[tools::IP, tools::IPERF3], demo::run),
+        Task::Demo => root::in_lab(build::Profile::Dev, &[tools::IP, tools::IPERF3, tools::PING], demo::run),
         Task::Test(arguments) => test::run(&arguments),
     }
 }

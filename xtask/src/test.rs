@@ -22,8 +22,8 @@ pub struct Arguments {
     /// Show what passing tests measured
     #[arg(long)]
     verbose: bool,
-    /// Run only the tests with this in their name
-    filter: Option<String>,
+    /// Run only the tests with one of these in their name
+    filters: Vec<String>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -36,7 +36,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     for Executable { name, path, .. } in executables.iter().filter(|executable| executable.is_test) {
         let needs_kernel = ["datapath", "wire"].contains(&name.as_str());
         let mut options: Vec<&str> =
-            arguments.filter.as_deref().into_iter().chain(arguments.verbose.then_some("--nocapture")).collect();
+            arguments.filters.iter().map(String::as_str).chain(arguments.verbose.then_some("--nocapture")).collect();
         // Tests that measure or race must have the CPUs to themselves.
         options.extend(needs_kernel.then_some("--test-threads=1"));
         if machine.is_some() && !needs_kernel {

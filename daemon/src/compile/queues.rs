@@ -33,6 +33,8 @@ pub struct Site {
     pub backend: Backend,
     /// The interface itself on egress, an IFB device on ingress.
     pub device_index: u32,
+    /// Packets reach the IFB device by a `mirred` action. Before Linux 6.4 it takes no others.
+    pub uses_mirred: bool,
 }
 
 /// By interface index and direction.
@@ -60,7 +62,7 @@ impl Site {
         tables::Queue {
             ifb_index: if is_ifb { self.device_index } else { 0 },
             htb_handle: if self.backend == Backend::Htb { root_major(Backend::Htb, self.device_index) } else { 0 },
-            needs_ethernet_header: is_ifb && interface.framing != Framing::Ethernet,
+            needs_ethernet_header: is_ifb && !self.uses_mirred && interface.framing != Framing::Ethernet,
             padding: 0,
         }
     }

@@ -64,10 +64,9 @@ pub fn report(engine: &Engine, rates: &Rates) -> Result<Report> {
     report.totals = Some(running.datapath.totals()?);
     let interfaces: HashMap<_, _> = running.interfaces.iter().map(|interface| (interface.index, interface)).collect();
     for ((entry, rule), compiled) in report.rules.iter_mut().zip(&running.policy.rules).zip(&running.rules) {
-        let hooks = running
-            .hooks
-            .iter()
-            .filter(|(hook, _)| !hook.is_on_ifb && runs_on(rule, (interfaces[&hook.ifindex], hook.direction)));
+        let hooks = running.hooks.iter().filter(|(hook, _)| {
+            interfaces.get(&hook.ifindex).is_some_and(|interface| runs_on(rule, (interface, hook.direction)))
+        });
         let shaper = |hook: &Hook| {
             running.sites.get(&(hook.ifindex, hook.direction)).filter(|_| rule.holds_packets()).map(|site| site.backend)
         };
@@ -82,8 +81,8 @@ pub fn report(engine: &Engine, rates: &Rates) -> Result<Report> {
         entry.counters = Some(running.datapath.counters(compiled.counters_id)?);
         entry.live = Some(LiveReport {
             hooks: hooks
-                .map(|(hook, interface)| HookReport {
-                    interface: interface.clone(),
+                .map(|(hook, duty)| HookReport {
+                    interface: duty.interface.clone(),
                     hook: hook.kind,
                     shaper: shaper(hook),
                 })

@@ -10,15 +10,22 @@ use crate::{
     compile::{queues::Sites, runs_on, used_links},
     interface::{Framing, Interface},
     kernel::{
-        datapath::DataPath,
+        datapath::{DataPath, ProgramKind},
         hooks::{self, Hook, HookKind, Hooks},
     },
-    policy::{Backend, IngressHook, Policy, names},
+    policy::{IngressHook, Policy, names},
     problem::closest,
 };
 
-/// Each hook with the name of its interface.
-pub type WantedHooks = BTreeMap<Hook, String>;
+pub type WantedHooks = BTreeMap<Hook, Duty>;
+
+/// What runs on a hook.
+pub struct Duty {
+    pub interface: String,
+    pub program: ProgramKind,
+    /// The IFB device, if the hook's filter needs an action to get packets there.
+    pub mirred_to: Option<u32>,
+}
 
 pub fn wanted_hooks(
     policy: &Policy,
@@ -38,13 +45,22 @@ pub fn wanted_hooks(
                 bail!("rule {:?} cannot run on the XDP hook of {}: {obstacle}", rule.name, interface.name);
             }
         }
-        wanted.insert(Hook { ifindex: interface.index, direction, kind, is_on_ifb: false }, interface.name.clone());
-    }
-    for (_, site) in
-        sites.iter().filter(|((_, direction), site)| *direction == Direction::Ingress && site.backend == Backend::Fq)
-    {
-        let hook = Hook { ifindex: site.device_index, direction: Direction::Egress, kind: tc_kind, is_on_ifb: true };
-        wanted.insert(hook, "the IFB device".to_owned());
+        let site = sites.get(&(interface.index, direction));
+        let mirred_to = site.filter(|site| site.uses_mirred).map(|site| site.device_index);
+        let program = match direction {
+            Direction::Egress => ProgramKind::TcEgress,
+            Direction::Ingress if kind.is_xdp() => ProgramKind::Xdp,
+            Direction::Ingress if mirred_to.is_some() => ProgramKind::TcIngressMirred,
+            Direction::Ingress => ProgramKind::TcIngress,
+        };
+        wanted.insert(
+            Hook { ifindex: interface.index, direction, kind },
+            Duty { interface: interface.name.clone(), program, mirred_to },
+        );
+        if let Some(ifb) = site.filter(|_| direction == Direction::Ingress) {
+            let duty = Duty { interface: "the IFB device".to_owned(), program: ProgramKind::Ifb, mirred_to: None };
+            wanted.insert(Hook { ifindex: ifb.device_index, direction: Direction::Egress, kind: tc_kind }, duty);
+        }
     }
     Ok(wanted)
 }
@@ -67,7 +83,7 @@ impl Engine {
 
     /// Puts a program that passes everything on `hook`, unless we hold it. This is the step that can fail, or take
     /// long; swapping the real program in later does neither.
-    pub(super) fn reserve(&mut self, hook: Hook, interface: &str, datapath: &mut DataPath) -> Result<()> {
+    pub(super) fn reserve(&mut self, hook: Hook, duty: &Duty, datapath: &mut DataPath) -> Result<()> {
         if self.hooks().is_attached(hook) {
             return Ok(());
         }
@@ -82,12 +98,13 @@ impl Engine {
                 let other_mode = if hook.kind == HookKind::Xdp { HookKind::XdpGeneric } else { HookKind::Xdp };
                 self.hooks().detach(Hook { kind: other_mode, ..hook })?;
             }
-            let program = if hook.is_on_ifb { hook.program() } else { hook.idle_program() };
+            // An IFB device must be ready before any packet is sent its way.
+            let program = if duty.program == ProgramKind::Ifb { duty.program } else { hook.idle_program() };
             datapath.load(program)?;
             self.hooks().attach(hook, datapath.program_fd(program)?)
         };
         let direction = names::of(names::DIRECTIONS, hook.direction);
-        reserve().with_context(|| format!("cannot attach to {interface} ({direction}, {})", hook.kind))
+        reserve().with_context(|| format!("cannot attach to {} ({direction}, {})", duty.interface, hook.kind))
     }
 
     /// Gives up every recorded hook that `keep` does not pick, and the qdiscs that were made for them.

@@ -14,6 +14,7 @@ use crate::{
     interface::Interface,
     kernel::{
         displaced::Displaced,
+        hooks::HookKind,
         interfaces::{self, IFB_PREFIX},
         qdiscs::{Root, has_fq},
     },
@@ -39,7 +40,8 @@ impl Engine {
                 ifbs.insert(backend, self.ensure_ifb(backend)?);
             }
             let device_index = if direction == Direction::Ingress { ifbs[&backend] } else { interface.index };
-            sites.insert((interface.index, direction), Site { backend, device_index });
+            let uses_mirred = direction == Direction::Ingress && self.tc_kind == HookKind::Clsact;
+            sites.insert((interface.index, direction), Site { backend, device_index, uses_mirred });
         }
         Ok(sites)
     }

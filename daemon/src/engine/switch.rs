@@ -15,7 +15,7 @@ use sluis_core::tables::Rule;
 
 use super::{
     Engine, Running,
-    attach::wanted_hooks,
+    attach::{Duty, wanted_hooks},
     buckets,
     placement::{Inheritance, place, place_classes},
     record::{Placement, Record},
@@ -66,8 +66,8 @@ impl Engine {
     }
 
     fn prepare(&mut self, next: &mut Running, inheritances: &[Inheritance]) -> Result<()> {
-        for hook in next.hooks.keys() {
-            next.datapath.load(hook.program())?;
+        for duty in next.hooks.values() {
+            next.datapath.load(duty.program)?;
         }
         buckets::prepare(&mut next.datapath, &next.rules, inheritances)?;
 
@@ -78,16 +78,15 @@ impl Engine {
         }
         self.record.hooks.extend(next.hooks.keys());
         self.save()?;
-        for (&hook, interface) in &next.hooks {
-            self.reserve(hook, interface, &mut next.datapath)?;
+        for (&hook, duty) in &next.hooks {
+            self.reserve(hook, duty, &mut next.datapath)?;
         }
         let current = self.running.as_ref().map(|running| running.qdiscs.clone()).unwrap_or_default();
         self.install_qdiscs(next, &current)
     }
 
     fn switch(&mut self, next: &mut Running, inheritances: &[Inheritance]) -> Result<()> {
-        let is_leaving =
-            |hook: &Hook| !next.hooks.contains_key(hook) && !hook.is_on_ifb && self.hooks().is_attached(*hook);
+        let is_leaving = |hook: &Hook| !next.hooks.contains_key(hook) && self.hooks().is_attached(*hook);
         let leaving: Vec<Hook> = self.record.hooks.iter().copied().filter(is_leaving).collect();
         for hook in &leaving {
             next.datapath.load(hook.idle_program())?;
@@ -101,19 +100,21 @@ impl Engine {
         continue_clocks(&mut next.rules, inheritances, now_ns() + lead_ns);
         next.datapath.write_rules(&next.rules)?;
 
-        for (&hook, interface) in &next.hooks {
-            self.point(hook, interface, &next.datapath)?;
+        for (&hook, duty) in &next.hooks {
+            self.point(hook, duty, &next.datapath)?;
         }
         for hook in leaving {
-            self.hooks().switch(hook, next.datapath.program_fd(hook.idle_program())?)?;
+            self.hooks().switch(hook, next.datapath.program_fd(hook.idle_program())?, None)?;
         }
         wait_for_clocks(&next.rules);
         Ok(())
     }
 
-    fn point(&self, hook: Hook, interface: &str, datapath: &DataPath) -> Result<()> {
-        let program = datapath.program_fd(hook.program())?;
-        self.hooks().switch(hook, program).with_context(|| format!("cannot switch the program on {interface}"))
+    fn point(&self, hook: Hook, duty: &Duty, datapath: &DataPath) -> Result<()> {
+        let program = datapath.program_fd(duty.program)?;
+        self.hooks()
+            .switch(hook, program, duty.mirred_to)
+            .with_context(|| format!("cannot switch the program on {}", duty.interface))
     }
 
     fn tidy_up(&mut self, running: &Running, before: &Record, inheritances: &[Inheritance]) -> Result<()> {
@@ -135,10 +136,10 @@ impl Engine {
             remove_flow_tables(&failed.datapath, &failed.placements(), &before.rules);
         }
         if let Some(mut running) = self.running.take() {
-            for (&hook, interface) in &running.hooks {
+            for (&hook, duty) in &running.hooks {
                 outcomes.push(
-                    self.reserve(hook, interface, &mut running.datapath)
-                        .and_then(|()| self.point(hook, interface, &running.datapath)),
+                    self.reserve(hook, duty, &mut running.datapath)
+                        .and_then(|()| self.point(hook, duty, &running.datapath)),
                 );
             }
             outcomes.extend([self.install_qdiscs(&running, &BTreeMap::new()), self.release_queues(&running.qdiscs)]);

@@ -21,6 +21,7 @@ use super::{
 
 /// Filters run in rising order of priority, and the newest of one priority runs first.
 const FIRST_PRIORITY: u16 = 1;
+const TCA_BPF_ACT: u16 = 1;
 const TCA_BPF_FD: u16 = 6;
 const TCA_BPF_NAME: u16 = 7;
 const TCA_BPF_FLAGS: u16 = 8;
@@ -57,20 +58,9 @@ pub struct Hook {
     pub ifindex: u32,
     pub direction: Direction,
     pub kind: HookKind,
-    /// It only stamps the packets that we redirect to an IFB device.
-    pub is_on_ifb: bool,
 }
 
 impl Hook {
-    pub fn program(self) -> ProgramKind {
-        match self.direction {
-            _ if self.is_on_ifb => ProgramKind::Ifb,
-            _ if self.kind.is_xdp() => ProgramKind::Xdp,
-            Direction::Ingress => ProgramKind::TcIngress,
-            Direction::Egress => ProgramKind::TcEgress,
-        }
-    }
-
     pub fn idle_program(self) -> ProgramKind {
         if self.kind.is_xdp() { ProgramKind::IdleXdp } else { ProgramKind::IdleTc }
     }
@@ -96,7 +86,7 @@ impl Hooks<'_> {
     /// Ahead of every other program on the hook. A clsact hook needs [`add_clsact`] first.
     pub fn attach(&self, hook: Hook, program: BorrowedFd) -> Result<()> {
         let (attach_type, flags) = match (hook.kind, hook.direction) {
-            (HookKind::Clsact, _) => return self.put_filter(hook, program),
+            (HookKind::Clsact, _) => return self.put_filter(hook, program, None),
             (HookKind::Tcx, Direction::Ingress) => (bpf_attach_type::BPF_TCX_INGRESS, BPF_F_BEFORE),
             (HookKind::Tcx, Direction::Egress) => (bpf_attach_type::BPF_TCX_EGRESS, BPF_F_BEFORE),
             (HookKind::Xdp, _) => (bpf_attach_type::BPF_XDP, XDP_FLAGS_DRV_MODE),
@@ -108,10 +98,11 @@ impl Hooks<'_> {
         link.pin(&self.pin(hook)).context("cannot pin the link")
     }
 
-    /// Atomic: each packet meets the old program or the new one.
-    pub fn switch(&self, hook: Hook, program: BorrowedFd) -> Result<()> {
+    /// Atomic: each packet meets the old program or the new one. With `mirred_to`, a clsact filter
+    /// redirects what the program matches to that device.
+    pub fn switch(&self, hook: Hook, program: BorrowedFd, mirred_to: Option<u32>) -> Result<()> {
         match hook.kind {
-            HookKind::Clsact => self.put_filter(hook, program),
+            HookKind::Clsact => self.put_filter(hook, program, mirred_to),
             _ => Ok(Link::from_pin(&self.pin(hook))?.switch_to(program)?),
         }
     }
@@ -137,11 +128,12 @@ impl Hooks<'_> {
         Position::new(hook.ifindex, filter_parent(hook.direction), self.filter_handle).at_priority(FIRST_PRIORITY)
     }
 
-    fn put_filter(&self, hook: Hook, program: BorrowedFd) -> Result<()> {
-        let options = Payload::default()
-            .value(TCA_BPF_FD, program.as_raw_fd())
-            .text(TCA_BPF_NAME, "sluis")
-            .value(TCA_BPF_FLAGS, TCA_BPF_FLAG_ACT_DIRECT);
+    fn put_filter(&self, hook: Hook, program: BorrowedFd, mirred_to: Option<u32>) -> Result<()> {
+        let options = Payload::default().value(TCA_BPF_FD, program.as_raw_fd()).text(TCA_BPF_NAME, "sluis");
+        let options = match mirred_to {
+            Some(ifindex) => options.nested(TCA_BPF_ACT, &redirect_action(ifindex)),
+            None => options.value(TCA_BPF_FLAGS, TCA_BPF_FLAG_ACT_DIRECT),
+        };
         let position = self.filter_position(hook);
         let Err(error) = tc::put(self.netlink, Object::Filter, position, "bpf", &options) else { return Ok(()) };
         let is_rival = |filter: &tc::Found| {
@@ -155,6 +147,18 @@ impl Hooks<'_> {
             None => Err(error.into()),
         }
     }
+}
+
+/// A list of one action: `mirred egress redirect`.
+fn redirect_action(ifindex: u32) -> Payload {
+    const TCA_ACT_KIND: u16 = 1;
+    const TCA_ACT_OPTIONS: u16 = 2;
+    const TCA_MIRRED_PARMS: u16 = 2;
+    const TC_ACT_STOLEN: u32 = 4;
+    const TCA_EGRESS_REDIR: u32 = 1;
+    // `struct tc_mirred`.
+    let parameters = Payload::default().value(TCA_MIRRED_PARMS, [0, 0, TC_ACT_STOLEN, 0, 0, TCA_EGRESS_REDIR, ifindex]);
+    Payload::default().nested(1, &Payload::default().text(TCA_ACT_KIND, "mirred").nested(TCA_ACT_OPTIONS, &parameters))
 }
 
 /// Whether the interface lacks a qdisc for filters in `direction`, and can be given one.

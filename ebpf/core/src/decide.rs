@@ -99,10 +99,10 @@ fn shapes(tables: &impl Tables, rule: &Rule) -> bool {
 fn act(tables: &impl Tables, frame: &mut impl Frame, rule: &Rule, case: &Case, ruling: Ruling) -> Verdict {
     let Case { packet, size, .. } = case;
     let action = match index(ruling.color as u8) {
-0 => &rule.conform,
-1 => &rule.exceed,
-_ => &rule.violate,
-};
+        0 => &rule.conform,
+        1 => &rule.exceed,
+        _ => &rule.violate,
+    };
     let kind = match ruling.fate {
         Fate::Queue => action.kind,
         Fate::Mark => ActionKind::Ecn,
@@ -122,10 +122,10 @@ _ => &rule.violate,
     };
     tables.count(rule.counters_id, |counters| {
         match index(ruling.color as u8) {
-0 => counters.conform.count(*size),
-1 => counters.exceed.count(*size),
-_ => counters.violate.count(*size),
-}
+            0 => counters.conform.count(*size),
+            1 => counters.exceed.count(*size),
+            _ => counters.violate.count(*size),
+        }
         match (passes, rule.observes) {
             (false, false) => counters.dropped.count(*size),
             (false, true) => counters.spared.count(*size),

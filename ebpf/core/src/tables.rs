@@ -32,7 +32,7 @@ pub const VIRTUAL_CLOCK_WORD: u32 = 0;
 /// the verifier then misses.
 #[inline(always)]
 pub(crate) fn index(discriminant: u8) -> usize {
-core::hint::black_box(usize::from(discriminant))
+    core::hint::black_box(usize::from(discriminant))
 }
 
 /// BPF maps in the kernel, vectors on the host.

@@ -11,23 +11,32 @@ use sluis_core::{clock::NS_PER_S, tables::Queue};
 const ETHERNET_HEADER_BYTES: u32 = 14;
 const BPF_SKB_TSTAMP_DELIVERY_MONO: u32 = 1;
 
+/// What [`sluis_ifb`] is to do with a packet: drop it, pass it, or else stamp it with this time.
+/// A redirect wipes a packet's timestamp, but not its scratch space, so the note travels there.
+pub const NOTE_DROP: u64 = 0;
+const NOTE_PASS: u64 = 1;
+
+/// For the interface's own qdisc.
 #[inline(always)]
-pub fn hold(skb: *mut __sk_buff, queue: Queue, departure_ns: u64, class: u32) -> i32 {
-    // SAFETY: `skb` is the program's context, TC programs may write these fields, and the helpers
-    // take no other pointer.
+pub fn hold_here(skb: *mut __sk_buff, queue: Queue, departure_ns: u64, class: u32) {
+    if queue.htb_handle == 0 { set_departure(skb, departure_ns) } else { set_class(skb, queue, class) }
+}
+
+/// For the qdisc of the IFB device, to which the packet has yet to be redirected.
+#[inline(always)]
+pub fn hold_on_ifb(skb: *mut __sk_buff, queue: Queue, departure_ns: u64, class: u32) {
+    if queue.htb_handle == 0 {
+        leave_note(skb, departure_ns);
+    } else {
+        set_class(skb, queue, class);
+        leave_note(skb, NOTE_PASS);
+    }
+}
+
+#[inline(always)]
+pub fn redirect_to_ifb(skb: *mut __sk_buff, queue: Queue) -> i32 {
+    // SAFETY: `skb` is the program's context, and the helpers take no other pointer.
     unsafe {
-        if queue.htb_handle != 0 {
-            (&raw mut (*skb).priority).write_volatile(u32::from(queue.htb_handle) << 16 | class);
-        }
-        if queue.ifb_index == 0 {
-            if queue.htb_handle == 0 {
-                set_departure(skb, departure_ns);
-            }
-            return TC_ACT_UNSPEC;
-        }
-        // A redirect wipes the timestamp, but not this scratch space.
-        (&raw mut (*skb).cb[0]).write_volatile(departure_ns as u32);
-        (&raw mut (*skb).cb[1]).write_volatile((departure_ns >> 32) as u32);
         // An IFB device is Ethernet. It takes the header off again when it hands the packet back.
         if queue.needs_ethernet_header && bpf_skb_change_head(skb, ETHERNET_HEADER_BYTES, 0) != 0 {
             return TC_ACT_SHOT;
@@ -36,14 +45,33 @@ pub fn hold(skb: *mut __sk_buff, queue: Queue, departure_ns: u64, class: u32) ->
     }
 }
 
-/// Runs on the egress of our IFB device, in front of its fq.
+#[inline(always)]
+pub fn leave_note(skb: *mut __sk_buff, note: u64) {
+    // SAFETY: `skb` is the program's context, and TC programs may write these fields.
+    unsafe {
+        (&raw mut (*skb).cb[0]).write_volatile(note as u32);
+        (&raw mut (*skb).cb[1]).write_volatile((note >> 32) as u32);
+    }
+}
+
+/// Runs on the egress of our IFB device, in front of its qdisc.
 #[classifier]
 pub fn sluis_ifb(context: TcContext) -> i32 {
     let skb = context.skb.skb;
     // SAFETY: `skb` is the program's context, and TC programs may read these fields.
     let (low, high) = unsafe { ((&raw const (*skb).cb[0]).read_volatile(), (&raw const (*skb).cb[1]).read_volatile()) };
-    set_departure(skb, u64::from(high) << 32 | u64::from(low));
+    match u64::from(high) << 32 | u64::from(low) {
+        NOTE_DROP => return TC_ACT_SHOT,
+        NOTE_PASS => {}
+        departure_ns => set_departure(skb, departure_ns),
+    }
     TC_ACT_UNSPEC
+}
+
+#[inline(always)]
+fn set_class(skb: *mut __sk_buff, queue: Queue, class: u32) {
+    // SAFETY: `skb` is the program's context, and TC programs may write this field.
+    unsafe { (&raw mut (*skb).priority).write_volatile(u32::from(queue.htb_handle) << 16 | class) }
 }
 
 #[inline(always)]

@@ -60,9 +60,9 @@ impl<'t> Cells<'t> for FlowCells {
     #[inline(always)]
     fn cell(&self, index: u32) -> Option<&'t Cell> {
         // SAFETY: the element has the size and alignment of a `Cell`, any bits are a valid one, and
-// it lives as long as the program runs.
-self.0.get_ptr(index).map(|element| unsafe { &*element.cast::<Cell>() })
-}
+        // it lives as long as the program runs.
+        self.0.get_ptr(index).map(|element| unsafe { &*element.cast::<Cell>() })
+    }
 }
 
 impl Tables for Maps {

@@ -16,7 +16,11 @@ use sluis_core::{
     tables::Direction,
 };
 
-use crate::{hold::hold, maps::Maps, stages::borrow_mut};
+use crate::{
+    hold::{NOTE_DROP, hold_here, hold_on_ifb, leave_note, redirect_to_ifb},
+    maps::Maps,
+    stages::borrow_mut,
+};
 
 #[classifier]
 pub fn sluis_ingress(context: TcContext) -> i32 {
@@ -26,6 +30,21 @@ pub fn sluis_ingress(context: TcContext) -> i32 {
 #[classifier]
 pub fn sluis_egress(context: TcContext) -> i32 {
     run(Skb(context.skb.skb), Direction::Egress)
+}
+
+/// For shaping on a kernel whose IFB drops what a program redirects to it. This runs as a plain
+/// classifier: a packet that it matches meets a `mirred` action, and any other goes to the next filter.
+#[classifier]
+pub fn sluis_mirred(context: TcContext) -> i32 {
+    const NO_MATCH: i32 = 0;
+    const MATCH: i32 = -1;
+    let mut skb = Skb(context.skb.skb);
+    match decide(&Maps, &mut skb, Direction::Ingress) {
+        Verdict::Pass => return NO_MATCH,
+        Verdict::Drop => leave_note(skb.0, NOTE_DROP),
+        Verdict::Hold { queue, departure_ns, class } => hold_on_ifb(skb.0, queue, departure_ns, class),
+    }
+    MATCH
 }
 
 /// Holds a hook's place while a change of policy is prepared.
@@ -40,7 +59,14 @@ fn run(mut skb: Skb, direction: Direction) -> i32 {
         // Not TC_ACT_OK, which would hide the packet from the programs after us.
         Verdict::Pass => TC_ACT_UNSPEC,
         Verdict::Drop => TC_ACT_SHOT,
-        Verdict::Hold { queue, departure_ns, class } => hold(skb.0, queue, departure_ns, class),
+        Verdict::Hold { queue, departure_ns, class } if direction == Direction::Egress => {
+            hold_here(skb.0, queue, departure_ns, class);
+            TC_ACT_UNSPEC
+        }
+        Verdict::Hold { queue, departure_ns, class } => {
+            hold_on_ifb(skb.0, queue, departure_ns, class);
+            redirect_to_ifb(skb.0, queue)
+        }
     }
 }
 

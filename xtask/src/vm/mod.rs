@@ -115,7 +115,7 @@ impl Machine {
             Clock::Counted => ["-icount", "shift=0,sleep=off"],
         });
         qemu.args(["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"]);
-        qemu.args(["-append", "console=ttyS0 loglevel=3 panic=-1 mitigations=off tsc=reliable cryptomgr.notests"]);
+        qemu.args(["-append", "console=ttyS0 loglevel=1 panic=-1 mitigations=off tsc=reliable cryptomgr.notests"]);
         qemu.arg("-kernel").arg(self.kernel.image()).arg("-initrd").arg(initramfs);
         qemu
     }

@@ -36,25 +36,25 @@ impl Codel {
             // Go on near the pace that last controlled the queue, if that was not long ago.
             let is_recent = now_ns.saturating_sub(self.last_signal_ns.get()) < 16 * INTERVAL_NS;
             let count = if is_recent { self.count.get() * 3 / 4 } else { 0 };
-self.count.set(count);
-self.next_signal_ns.set(now_ns + target_ns + gap_ns(count));
+            self.count.set(count);
+            self.next_signal_ns.set(now_ns + target_ns + gap_ns(count));
             return false;
         }
         if now_ns < next_signal_ns || !may_signal {
             return false;
         }
         // RFC 8289 adds 1, and takes seconds to undo a slow start. Near the target this is the same.
-let count = (self.count.get() + wait_ns / target_ns.max(1)).min(u16::MAX.into());
+        let count = (self.count.get() + wait_ns / target_ns.max(1)).min(u16::MAX.into());
         self.count.set(count);
         self.last_signal_ns.set(now_ns);
         self.next_signal_ns.set(now_ns + gap_ns(count));
-true
-}
+        true
+    }
 }
 
 #[inline(always)]
 fn gap_ns(count: u64) -> u64 {
-16 * INTERVAL_NS / square_root(256 * count).max(16)
+    16 * INTERVAL_NS / square_root(256 * count).max(16)
 }
 
 /// For values under 2^24. The standard one can panic, as far as the verifier can tell.

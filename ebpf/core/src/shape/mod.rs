@@ -11,7 +11,7 @@ use bytemuck::{Pod, Zeroable};
 
 use self::flow::QueuedFlow;
 use crate::{
-    bucket::refund,
+    bucket::{Cost, refund},
     case::{Case, Fate, Ruling, SHARED_SLOT},
     clock::NS_PER_S,
     meter::Color,
@@ -61,7 +61,7 @@ pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
     let (rule, now_ns) = (tables.rule(case.rule_index)?, case.now_ns);
     let (state, shaping) = (tables.rule_state(rule.buckets_id)?, &rule.shaping);
     let buckets = police::buckets(tables, rule, state, case);
-    let tokens = case.size.cost(rule.unit, rule.overhead_bytes).charged;
+    let Cost { needed: frame_tokens, charged: tokens } = case.size.cost(rule.unit, rule.overhead_bytes);
 
     // Charge first and refund on a drop: then CPUs that race each get a place of their own.
     let mut wait_ns = wait_for(
@@ -86,7 +86,12 @@ pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
     // It never passes a packet of its own.
     let is_sparse = is_light && !flow.may_have_waiting(now_ns);
 
-    let fate = fate(case, shaping, &flow, wait_ns, is_sparse, usage >= typical_usage - typical_usage / 8);
+    // Signalling the heavy flows only is what makes the shares even. But TCP keeps two frames in
+    // flight whatever it is told, and a lone one waits 40 ms for its acknowledgement.
+    let own_backlog =
+        ((usage >> 10) * (wait_ns.min(shaping.max_delay_ns) >> 10)) >> (shaping.window_log2_ns.wrapping_sub(20) & 63);
+    let can_yield = usage >= typical_usage - typical_usage / 8 && own_backlog >= frame_tokens as u64 * 7 / 4;
+    let fate = fate(case, shaping, &flow, wait_ns, is_sparse, can_yield);
     let color = if wait_ns == 0 { Color::Green } else { Color::Yellow };
     if fate == Fate::Drop {
         refund(&buckets.committed, tokens);
@@ -101,13 +106,13 @@ pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
 }
 
 #[inline(always)]
-fn fate(case: &Case, shaping: &Shaping, flow: &QueuedFlow, wait_ns: u64, is_sparse: bool, is_heavy: bool) -> Fate {
+fn fate(case: &Case, shaping: &Shaping, flow: &QueuedFlow, wait_ns: u64, is_sparse: bool, can_yield: bool) -> Fate {
     // A sparse packet does not wait, so it may run up more debt: a full queue does not lock it out.
     if wait_ns > shaping.max_delay_ns << u32::from(is_sparse) {
         return Fate::Drop;
     }
     // A flow with nothing in the queue has no packet left to clock its recovery, and would time out.
-    let may_signal = is_heavy && flow.has_waiting(case.now_ns);
+    let may_signal = can_yield && flow.has_waiting(case.now_ns);
     match flow.codel().is_some_and(|codel| codel.signals(wait_ns, shaping.target_ns, may_signal, case.now_ns)) {
         false => Fate::Queue,
         true if is_ecn_capable(&case.packet) => Fate::Mark,

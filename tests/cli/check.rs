@@ -140,7 +140,8 @@ fn files_as_windows_saves_them_read_the_same() {
     let policy = one_rule(r#"cir = "1mbit"; match = { src = "@a" }"#) + "# caf\u{e9}\n[list.a]\nfile = \"a.txt\"\n";
     let list = "# bad\n192.0.2.0/24 ; SBL1\n\n \"198.51.100.1\", 2001:db8::1;2001:db8::2 \n";
     let utf16 = |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let forms: [&dyn Fn(&str) -> Vec<u8>; 4] = [
+    type Form<'a> = &'a dyn Fn(&str) -> Vec<u8>;
+    let forms: [Form; 4] = [
         &|text| text.into(),
         &|text| format!("\u{feff}{}", text.replace('\n', "\r\n")).into(),
         &|text| text.chars().map(|letter| letter as u8).collect(),

@@ -73,7 +73,7 @@ proptest! {
             prop_assert!(delay_ns <= 20 * MS && twin.now_ns + delay_ns >= last_departures[usize::from(port)]);
             last_departures[usize::from(port)] = twin.now_ns + delay_ns;
             // Bc, and the debt that sparse packets may run up.
-            prop_assert!(passed_bits <= (twin.now_ns - SECOND + 41 * MS) * mbit / 1000 + 1);
+            prop_assert!(passed_bits <= (twin.now_ns - SECOND + 41 * MS) * mbit / 1000 + 8 * 72_000);
             passed_bits += 8 * frame_bytes as u64;
         }
     }

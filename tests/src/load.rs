@@ -44,7 +44,7 @@ impl fmt::Display for UnderLoad {
         let mbit = wire_bps / 1e6;
         write!(
             out,
-            "{mbit:.2} Mbit/s, Jain {fairness:.3}, ping +{ping_ms:.2} ms ({pings_lost} lost), queue {queue_delay_ms:.1} ms"
+            "{mbit:.2} Mbit/s, Jain {fairness:.3}, ping {ping_ms:+.2} ms ({pings_lost} lost), queue {queue_delay_ms:.1} ms"
         )
     }
 }

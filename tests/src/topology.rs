@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use crate::namespace::Namespace;
+use crate::{namespace::Namespace, process::Outcome};
 
 pub struct Host {
     pub namespace: Namespace,
@@ -25,6 +25,14 @@ impl Host {
 
     fn mac_text(&self) -> String {
         self.mac.map(|byte| format!("{byte:02x}")).join(":")
+    }
+
+    /// A veth hands each packet to the CPU that sent it, so two CPUs can swap packets. A network
+    /// card keeps a flow on one CPU, and after this so does the veth.
+    pub fn receive_in_order(&self) {
+        let script =
+            format!("mount -t sysfs sysfs /sys && echo 1 >/sys/class/net/{}/queues/rx-0/rps_cpus", self.interface);
+        Outcome::of(self.namespace.command("unshare").args(["--mount", "sh", "-c", &script])).success();
     }
 
     /// Joins two hosts with a new veth pair. Each knows the other's MAC address from the start.

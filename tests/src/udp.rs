@@ -85,7 +85,7 @@ impl Delivery {
             .map(|arrival| arrival.received)
             .filter(|&time| time.as_secs_f64() > 0.5 && time < end)
             .collect();
-        let span = times.len() / 10;
+        let span = (times.len() / 10).min(100).max(times.len() / 100);
         let rates = times.iter().zip(&times[span..]).map(|(first, last)| span as f64 / (*last - *first).as_secs_f64());
         crate::percentile(rates, 0.5) * (self.flow.frame_bytes * 8) as f64
     }

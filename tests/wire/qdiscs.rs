@@ -60,6 +60,7 @@ fn a_configured_qdisc_is_replaced_only_on_request_and_restored(backend: &str) {
             "class add dev tx0 parent 1:1 classid 1:20 htb rate 100mbit ceil 1gbit prio 3 quantum 1514",
             "qdisc add dev tx0 parent 1:20 handle 20: pfifo limit 77",
             "filter add dev tx0 parent 1: protocol ip prio 7 u32 match ip dport 22 0xffff flowid 1:20",
+            "filter add dev tx0 parent 1: protocol ip prio 8 u32 match ip dst 10.9.9.9 flowid 1:20",
         ],
     ];
     for setup in setups {

@@ -6,6 +6,7 @@ use sluis_lab::{
     MBIT, assert_within,
     daemon::{Instance, packets},
     frames::Ip,
+    is_emulated,
     load::{UnderLoad, ping_ms},
     percentile,
     raw::RawSocket,
@@ -69,7 +70,9 @@ fn the_targets_hold_with_20_ms_of_delay() {
 
 fn assert_bbr_target(network: &Network, direction: &str, backend: &str, mbit: u64) {
     let _sluis = shaped(network, direction, backend, mbit);
-    let share = Bulk { warm_up_seconds: 1, ..Bulk::new("bbr", 1, 2) }.run(network).wire_bps() / (mbit * MBIT) as f64;
+    // With a round trip of microseconds BBR overshoots every few seconds, so this takes in several such cycles.
+    let transfer = Bulk::new("bbr", 1, if is_emulated() { 8 } else { 20 }).run(network);
+    let share = transfer.wire_bps() / (mbit * MBIT) as f64;
     println!(
         "{backend}, {direction} of {}, {mbit} Mbit/s: BBR gets {:.1}%",
         network.enforcer(direction).interface,
@@ -79,11 +82,17 @@ fn assert_bbr_target(network: &Network, direction: &str, backend: &str, mbit: u6
 }
 
 fn bbr_reaches_95_percent(backend: &str) {
-    for (direction, mbit) in cases() {
-        for network in [Network::pair(), Network::routed()] {
-            assert_bbr_target(&network, direction, backend, mbit);
+    thread::scope(|scope| {
+        for (direction, mbit) in cases() {
+            for network in [Network::pair(), Network::routed()] {
+                let case = scope.spawn(move || assert_bbr_target(&network, direction, backend, mbit));
+                // An emulated CPU carries one at a time.
+                if is_emulated() {
+                    case.join().unwrap();
+                }
+            }
         }
-    }
+    });
 }
 
 #[track_caller]
@@ -91,32 +100,35 @@ fn assert_in_order(delivery: &Delivery) {
     assert!(delivery.arrivals.is_sorted_by_key(|arrival| arrival.sequence), "the flow was reordered");
 }
 
+fn ordered_pair() -> Network {
+    let network = Network::pair();
+    network.receiver.receive_in_order();
+    network
+}
+
 /// Until the queue has surely drained.
 fn lingering(flow: Flow) -> Flow {
     Flow { linger: Duration::from_millis(300), ..flow }
 }
 
-fn assert_paced_udp(direction: &str, backend: &str, mbit: u64, offered_share: f64) {
-    let network = Network::pair();
-    let _sluis = shaped(&network, direction, backend, mbit);
-    let [delivery] =
-        udp::send(&network, [lingering(Flow::of_frames(1, ((mbit * MBIT) as f64 * offered_share) as u64, 2.5, 1514))]);
-    assert_within(
-        &format!("{backend}, {direction}, {mbit} Mbit/s"),
-        delivery.steady_bps(),
-        (mbit * MBIT) as f64,
-        0.005,
-    );
-    assert_in_order(&delivery);
+fn assert_paced_udp(network: &Network, direction: &str, backend: &str, mbit: u64, offered_share: f64) -> Delivery {
+    let (_sluis, cir) = (shaped(network, direction, backend, mbit), (mbit * MBIT) as f64);
+    let [delivery] = udp::send(network, [lingering(Flow::of_frames(1, (cir * offered_share) as u64, 2.5, 1514))]);
+    assert_within(&format!("{backend}, {direction}, {mbit} Mbit/s"), delivery.steady_bps(), cir, 0.005);
+    delivery
 }
 
 fn paced_udp_gets_cir(backend: &str) {
-    cases().for_each(|(direction, mbit)| assert_paced_udp(direction, backend, mbit, 2.0));
+    for (direction, mbit) in cases() {
+        assert_in_order(&assert_paced_udp(&ordered_pair(), direction, backend, mbit, 2.0));
+    }
 }
 
 #[test]
 fn native_paced_udp_gets_cir_at_1_gbit() {
-    DIRECTIONS.into_iter().for_each(|direction| assert_paced_udp(direction, "auto", 1000, 1.1));
+    for direction in DIRECTIONS {
+        assert_paced_udp(&Network::pair(), direction, "auto", 1000, 1.1);
+    }
 }
 
 fn no_burst_makes_a_leaky_bucket(backend: &str) {
@@ -143,7 +155,7 @@ fn each_key_is_shaped_and_a_total_caps_them(backend: &str) {
     for (direction, (total, each_bps)) in
         DIRECTIONS.into_iter().flat_map(|direction| [(direction, ("", 4e6)), (direction, (r#"total = "9mbit""#, 3e6))])
     {
-        let network = Network::pair();
+        let network = ordered_pair();
         let sluis =
             Instance::with_shaper(&network, direction, backend, &format!(r#"cir = "4mbit"; per = "flow"; {total}"#));
         let deliveries = udp::send(&network, [1, 2, 3].map(|port| lingering(Flow::new(port, 5 * MBIT, 2.0))));
@@ -169,7 +181,7 @@ fn ecn_capable_flows_are_marked_and_not_dropped(backend: &str) {
 
 fn bufferbloat_stays_under_max_delay_with_128_flows(backend: &str) {
     for direction in DIRECTIONS {
-        let network = Network::pair();
+        let network = ordered_pair();
         let _sluis = Instance::with_shaper(&network, direction, backend, r#"cir = "10mbit"; max-delay = "50ms""#);
         let flows: [Flow; 128] =
             std::array::from_fn(|port| lingering(Flow::new(1 + port as u16, 150_000 + 1000 * port as u64, 3.0)));
@@ -248,5 +260,9 @@ fn aggregates_at_a_low_rate_do_not_stall_the_link(backend: &str) {
             - packets(&rule, "dropped"))
             / 45;
         assert!((5..=9).contains(&aggregates), "{rule}");
+
+        let load = UnderLoad::measure(&network, Bulk { warm_up_seconds: 2, ..Bulk::new("cubic", 2, 4) });
+        println!("{backend}, {direction}, 1 Mbit/s: {load}");
+        assert!(load.wire_bps > 0.9e6 && load.ping_ms <= 2.0 && load.pings_lost == 0);
     }
 }

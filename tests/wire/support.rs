@@ -30,7 +30,12 @@ pub fn configuration(namespace: &Namespace, interface: &str) -> String {
         "filter show dev @ egress",
     ];
     let tc = queries.map(|query| namespace.run(&format!("tc {}", query.replace('@', interface))));
-    format!("{}{}{:?}", namespace.run("ip -details link show"), tc.concat(), tcx_programs(namespace, interface))
+    // HTB shows a packet counter among its settings.
+    let is_not_counter = |pair: &&[&str]| pair[0] != "direct_packets_stat";
+    let tc = tc.concat();
+    let words: Vec<_> = tc.split(' ').collect();
+    let settings: Vec<_> = words.windows(2).filter(is_not_counter).map(|pair| pair[1]).collect();
+    format!("{}{}{:?}", namespace.run("ip -details link show"), settings.join(" "), tcx_programs(namespace, interface))
 }
 
 /// The ids of the TCX programs on ingress and on egress, in running order.

@@ -12,6 +12,7 @@ use serde_json::Value;
 #[derive(Clone, Copy)]
 pub enum Profile {
     Dev,
+    Release,
 }
 
 pub struct Executable {
@@ -27,6 +28,7 @@ pub fn repository() -> &'static Path {
 pub fn sluis(profile: Profile) -> Result<PathBuf> {
     let arguments = match profile {
         Profile::Dev => ["--workspace", "--bins"],
+        Profile::Release => ["--release", "--package=sluis"],
     };
     sluis_among(&cargo_build(&arguments)?)
 }

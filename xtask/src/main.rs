@@ -1,5 +1,6 @@
-//! `cargo xtask`: the demo and the tests, each with all its own set-up.
+//! `cargo xtask`: the demo, the tests and the benchmarks, each with all its own set-up.
 
+mod bench;
 mod build;
 mod demo;
 mod root;
@@ -17,11 +18,14 @@ enum Task {
     Demo,
     /// Run the tests
     Test(test::Arguments),
+    /// Measure sluis beside its peers
+    Bench(bench::Arguments),
 }
 
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Demo => root::in_lab(build::Profile::Dev, &[tools::IP, tools::IPERF3, tools::PING], demo::run),
         Task::Test(arguments) => test::run(&arguments),
+        Task::Bench(arguments) => bench::run(&arguments),
     }
 }

@@ -39,9 +39,14 @@ pub fn isolated(program: impl AsRef<OsStr>, sluis: &Path) -> Command {
     command
 }
 
+/// Whether this is the copy that [`isolated`], or the virtual machine, runs.
+pub fn is_in_lab() -> bool {
+    env::var_os(BINARY_VARIABLE).is_some() && std::os::unix::process::parent_id() == 1
+}
+
 /// Builds sluis, installs `needed`, and runs `task` in an isolated copy of this very command.
 pub fn in_lab(profile: Profile, needed: &[Tool], task: impl FnOnce() -> Result<()>) -> Result<()> {
-    if env::var_os(BINARY_VARIABLE).is_some() && std::os::unix::process::parent_id() == 1 {
+    if is_in_lab() {
         return task();
     }
     let this = env::current_exe()?;

@@ -10,6 +10,15 @@ use super::{
     tc::{self, Found, Object, Position},
 };
 
+const TCA_U32_HASH: u16 = 2;
+const TCA_U32_FLAGS: u16 = 11;
+const TCA_FLOWER_FLAGS: u16 = 22;
+const TCA_MATCHALL_FLAGS: u16 = 3;
+const TC_U32_ROOT: u32 = 0xfff0_0000;
+const U32_NODE_MASK: u32 = 0xfff;
+/// `skip_hw` and `skip_sw`. The other flags tell what became of the request.
+const OFFLOAD_REQUEST_FLAGS: u32 = 0b11;
+
 /// Empty for a device that has only the kernel's default qdiscs: those come back by themselves.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Displaced(Vec<Item>);
@@ -38,7 +47,10 @@ impl Displaced {
         }
         // Other classes come with their qdisc, and so do the tables of a filter.
         let is_added = |class: &&Found| ["htb", "hfsc", "drr", "qfq"].contains(&class.kind.as_str());
-        let is_filter = |filter: &&Found| !filter.options().0.is_empty() && filter.position.handle != 0x8000_0000;
+        let is_filter = |filter: &&Found| {
+            !filter.options().0.is_empty()
+                && (!is_in_own_u32_table(filter) || filter.position.handle & U32_NODE_MASK != 0)
+        };
         let items = (qdiscs.iter().map(|qdisc| Item::new(Object::Qdisc, qdisc)))
             .chain(classes.iter().filter(is_added).map(|class| Item::new(Object::Class, class)))
             .chain(filters.iter().filter(is_filter).map(|filter| Item::new(Object::Filter, filter)));
@@ -70,18 +82,35 @@ impl Displaced {
 }
 
 impl Item {
+    /// The kernel reports a few values that it does not accept back.
     fn new(object: Object, found: &Found) -> Self {
         let mut options = found.options().0.to_vec();
-        // HTB reports a version number that it does not accept.
-        if object == Object::Qdisc
-            && found.kind == "htb"
-            && let Some(settings) = found.options().get(TCA_HTB_INIT)
-        {
-            let start = settings.0.as_ptr().addr() - found.options().0.as_ptr().addr();
-            options[start..start + 4].copy_from_slice(&HTB_VERSION.to_ne_bytes());
+        let mut amend = |attribute: u16, amended: fn(u32) -> u32| {
+            if let Some((inside, value)) = found.options().get(attribute).zip(found.options().value(attribute)) {
+                let start = inside.0.as_ptr().addr() - found.options().0.as_ptr().addr();
+                options[start..start + 4].copy_from_slice(&amended(value).to_ne_bytes());
+            }
+        };
+        let as_requested = |flags| flags & OFFLOAD_REQUEST_FLAGS;
+        match (object, found.kind.as_str()) {
+            (Object::Qdisc, "htb") => amend(TCA_HTB_INIT, |_| HTB_VERSION),
+            (Object::Filter, "u32") => amend(TCA_U32_FLAGS, as_requested),
+            (Object::Filter, "flower") => amend(TCA_FLOWER_FLAGS, as_requested),
+            (Object::Filter, "matchall") => amend(TCA_MATCHALL_FLAGS, as_requested),
+            _ => {}
         }
-        let Position { ifindex, parent, handle, .. } = found.position;
-        let position = if object == Object::Filter { found.position } else { Position::new(ifindex, parent, handle) };
+        let mut position = found.position;
+        if object != Object::Filter {
+            position.info = 0;
+        } else if is_in_own_u32_table(found) {
+            amend(TCA_U32_HASH, |_| TC_U32_ROOT);
+            position.handle &= U32_NODE_MASK;
+        }
         Self { object, position, kind: found.kind.clone(), options }
     }
+}
+
+/// Each u32 priority gets a table from the kernel, whose number may differ next time.
+fn is_in_own_u32_table(filter: &Found) -> bool {
+    filter.kind == "u32" && filter.position.handle >= 0x8000_0000
 }

@@ -24,6 +24,11 @@ impl Codel {
         self.count.set(0);
     }
 
+    #[inline(always)]
+    pub(super) fn last_signal_ns(&self) -> u64 {
+        self.last_signal_ns.get()
+    }
+
     /// Whether to drop or mark this packet. A signal that is due waits until `may_signal`.
     #[inline(always)]
     pub(super) fn signals(&self, wait_ns: u64, target_ns: u64, may_signal: bool, now_ns: u64) -> bool {

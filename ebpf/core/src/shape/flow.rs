@@ -64,13 +64,19 @@ pub(super) fn find<'t>(tables: &'t impl Tables, case: &Case) -> Option<QueuedFlo
 }
 
 impl QueuedFlow<'_> {
+    /// Whether to mark or drop this packet. Signals are at least `rest_ns` apart; `None` holds them back.
     #[inline(always)]
-    pub fn codel(&self) -> Option<&Codel> {
-        self.has_slot.then_some(&self.entry.codel)
+    pub fn is_signalled(&self, wait_ns: u64, target_ns: u64, rest_ns: Option<u64>, now_ns: u64) -> bool {
+        // A sender learns of a loss only from a packet that gets through after it. So the flow must
+        // have one waiting, whose acknowledgement brings another, and that one must be spared.
+        let codel = &self.entry.codel;
+        let has_rested = |rest_ns| codel.last_signal_ns() + rest_ns <= self.entry.seen_ns.get();
+        let may_signal = rest_ns.is_some_and(has_rested) && self.has_waiting(now_ns);
+        self.has_slot && codel.signals(wait_ns, target_ns, may_signal, now_ns)
     }
 
     #[inline(always)]
-    pub fn has_waiting(&self, now_ns: u64) -> bool {
+    fn has_waiting(&self, now_ns: u64) -> bool {
         self.entry.departure_ns.get() > now_ns
     }
 

@@ -9,12 +9,12 @@ pub mod flow;
 
 use bytemuck::{Pod, Zeroable};
 
-use self::flow::QueuedFlow;
 use crate::{
     bucket::{Cost, refund},
     case::{Case, Fate, Ruling, SHARED_SLOT},
     clock::NS_PER_S,
     meter::Color,
+    packet::protocol,
     police,
     remark::is_ecn_capable,
     tables::Tables,
@@ -55,6 +55,8 @@ impl Shaping {
 const LIGHT_SHARE_OF_TYPICAL: u64 = 8;
 /// With no queue, a flow is light if it uses at most this share of the rate.
 const LIGHT_SHARE_OF_RATE: u64 = 16;
+/// A 64 kB aggregate, with the headers of its segments.
+const AGGREGATE_BITS: u64 = 8 * 72_000;
 
 #[inline(always)]
 pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
@@ -64,10 +66,8 @@ pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
     let Cost { needed: frame_tokens, charged: tokens } = case.size.cost(rule.unit, rule.overhead_bytes);
 
     // Charge first and refund on a drop: then CPUs that race each get a place of their own.
-    let mut wait_ns = wait_for(
-        rule.profiles.committed.at(now_ns).charge(&buckets.committed, tokens),
-        rule.profiles.committed.clock.tokens_per_s(),
-    );
+    let cir = rule.profiles.committed.clock.tokens_per_s();
+    let mut wait_ns = wait_for(rule.profiles.committed.at(now_ns).charge(&buckets.committed, tokens), cir);
     let has_total = tables.layout().has_totals && rule.has_total;
     if has_total {
         let total = rule.profiles.total.at(now_ns);
@@ -91,7 +91,20 @@ pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
     let own_backlog =
         ((usage >> 10) * (wait_ns.min(shaping.max_delay_ns) >> 10)) >> (shaping.window_log2_ns.wrapping_sub(20) & 63);
     let can_yield = usage >= typical_usage - typical_usage / 8 && own_backlog >= frame_tokens as u64 * 7 / 4;
-    let fate = fate(case, shaping, &flow, wait_ns, is_sparse, can_yield);
+    // TCP takes up to two round trips to show that it has yielded. More signals would only be losses,
+    // and BBR, which ignores them, would time out.
+    let rounds_x4 =
+        if case.packet.protocol == protocol::TCP { (own_backlog / (frame_tokens as u64).max(1)).min(8) } else { 0 };
+    let rest_ns = can_yield.then_some(wait_ns * rounds_x4 / 4);
+    // A sparse packet does not wait, so it may run up more debt: neither a full queue nor the debt
+    // of one aggregate at a low rate locks it out.
+    let headroom_ns = shaping.max_delay_ns + wait_for(-(typical_usage.min(AGGREGATE_BITS) as i64), cir);
+    let fate = match wait_ns > shaping.max_delay_ns + if is_sparse { headroom_ns } else { 0 } {
+        true => Fate::Drop,
+        false if !flow.is_signalled(wait_ns, shaping.target_ns, rest_ns, now_ns) => Fate::Queue,
+        false if is_ecn_capable(&case.packet) => Fate::Mark,
+        false => Fate::Drop,
+    };
     let color = if wait_ns == 0 { Color::Green } else { Color::Yellow };
     if fate == Fate::Drop {
         refund(&buckets.committed, tokens);
@@ -103,21 +116,6 @@ pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
     buckets.second.set(if wait_ns == 0 { usage } else { moved_towards(typical_usage, usage, tokens as u64, shaping) });
     let delay_ns = flow.note_queued(usage, now_ns, (!is_sparse).then_some(wait_ns));
     Some(Ruling { color, fate, is_sparse, delay_ns })
-}
-
-#[inline(always)]
-fn fate(case: &Case, shaping: &Shaping, flow: &QueuedFlow, wait_ns: u64, is_sparse: bool, can_yield: bool) -> Fate {
-    // A sparse packet does not wait, so it may run up more debt: a full queue does not lock it out.
-    if wait_ns > shaping.max_delay_ns << u32::from(is_sparse) {
-        return Fate::Drop;
-    }
-    // A flow with nothing in the queue has no packet left to clock its recovery, and would time out.
-    let may_signal = can_yield && flow.has_waiting(case.now_ns);
-    match flow.codel().is_some_and(|codel| codel.signals(wait_ns, shaping.target_ns, may_signal, case.now_ns)) {
-        false => Fate::Queue,
-        true if is_ecn_capable(&case.packet) => Fate::Mark,
-        true => Fate::Drop,
-    }
 }
 
 /// How long a bucket at `level` takes to pay its debt off.

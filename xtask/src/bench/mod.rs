@@ -1,0 +1,55 @@
+//! `cargo xtask bench`: sluis beside its peers, in one run on one machine.
+
+mod shaping;
+mod table;
+
+use std::env;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+
+use crate::{
+    build::{self, Profile},
+    root, tools,
+    vm::{Clock, Kernel, Machine},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// All of them if none is named
+    sections: Vec<Section>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Section {
+    /// Rate, fairness and delay beside cake, HTB with fq_codel, and TBF; on Linux 6.12 in QEMU
+    Shaping,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let sections = if arguments.sections.is_empty() { Section::value_variants() } else { &arguments.sections };
+    if root::is_in_lab() {
+        return sections.iter().try_for_each(|section| section.measure());
+    }
+    let (this, sluis) = (env::current_exe()?, build::sluis(Profile::Release)?);
+    tools::install_missing(&[tools::IP, tools::IPERF3, tools::PING])?;
+    for &section in sections {
+        let name = section.to_possible_value().context("the section has no name")?;
+        let words = ["bench", name.get_name()];
+        let succeeded = match section {
+            // Minimal kernels have neither the peers nor netem.
+            Section::Shaping => Machine::prepare(Kernel::Linux6_12)?.run(&this, &words, &sluis, Clock::Counted)?,
+        };
+        ensure!(succeeded, "the section {} failed", name.get_name());
+    }
+    Ok(())
+}
+
+impl Section {
+    fn measure(self) -> Result<()> {
+        match self {
+            Self::Shaping => shaping::run(),
+        }
+        Ok(())
+    }
+}

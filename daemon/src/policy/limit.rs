@@ -1,6 +1,6 @@
 //! A rule's rates, and the bursts that follow from them.
 
-use std::fmt;
+use std::{fmt, ops::RangeInclusive};
 
 use sluis_core::{
     bucket::MAX_BURST_TOKENS,
@@ -16,7 +16,10 @@ use crate::units::{Burst, Rate, scale};
 /// timeout then finds all the tokens that it missed.
 pub const DEFAULT_BURST_NS: u64 = 250_000_000;
 const DEFAULT_SHAPING_BURST_NS: u64 = 1_000_000;
-const DEFAULT_MAX_DELAY_NS: u64 = 100_000_000;
+const DEFAULT_MAX_DELAY_NS: RangeInclusive<u64> = 100_000_000..=250_000_000;
+/// What a nearby BBR sender puts in flight whatever the rate. If a fifth of that is dropped, it
+/// takes the shaper for a policer and settles under CIR.
+const AGGREGATES_IN_FLIGHT_BITS: u64 = 4 * 8 * 64_000;
 pub const LONGEST_MAX_DELAY_NS: u64 = 60_000_000_000;
 pub const DEFAULT_MAX_FLOWS: u32 = 65_536;
 /// An Ethernet frame at MTU 1500.
@@ -157,11 +160,12 @@ impl Limit {
         self.cir.duration_ns(self.frame_tokens(full_frame_bytes))
     }
 
-    /// By default, long enough for TCP's first flight of ten frames.
+    /// By default, also long enough for TCP's first flight of ten frames.
     pub fn max_delay_ns(&self, full_frame_bytes: u32) -> u64 {
-        let default =
-            || self.frame_ns(full_frame_bytes).saturating_mul(10).clamp(DEFAULT_MAX_DELAY_NS, LONGEST_MAX_DELAY_NS);
-        self.max_delay_ns.unwrap_or_else(default)
+        let for_aggregates = self.cir.duration_ns(AGGREGATES_IN_FLIGHT_BITS);
+        let default = for_aggregates.clamp(*DEFAULT_MAX_DELAY_NS.start(), *DEFAULT_MAX_DELAY_NS.end());
+        let for_first_flight = self.frame_ns(full_frame_bytes).saturating_mul(10).min(LONGEST_MAX_DELAY_NS);
+        self.max_delay_ns.unwrap_or(default.max(for_first_flight))
     }
 
     pub fn uses_mark(&self) -> bool {

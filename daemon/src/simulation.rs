@@ -2,13 +2,17 @@
 
 use std::cell::{Cell, RefCell};
 
+use serde::{Deserialize, Serialize};
 use sluis_core::{
     Verdict,
+    case::Case,
+    classify::classify,
     counters::{RuleCounters, Totals},
     flows::{self, Cells},
     fragments::FRAGMENT_SLOTS,
     frame::{Frame, Segmentation},
     hash::{Seeds, mix},
+    packet::Packet,
     shape::flow::{FlowEntry, QUEUED_FLOW_SLOTS},
     tables::{Direction, Layout, Link, Rule, RuleState, Tables},
     word::Word,
@@ -17,8 +21,40 @@ use sluis_core::{
 use crate::{
     compile::{Compiled, Index, Machine, compile, queues::Sites},
     interface::Interface,
-    policy::Policy,
+    policy::{Policy, names},
+    problem::Problem,
 };
+
+/// Where simulated packets meet the policy. What is left out must follow from the policy.
+#[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
+pub struct Place {
+    /// Needed if the policy names several
+    #[arg(long, value_name = "NAME")]
+    pub interface: Option<String>,
+    /// ingress or egress; needed if the interface has rules for both
+    #[arg(long, value_name = "DIRECTION")]
+    pub direction: Option<String>,
+}
+
+impl Place {
+    pub fn resolve(&self, policy: &Policy) -> Result<(String, Direction), Problem> {
+        let interface = match (&self.interface, &policy.interface_patterns()[..]) {
+            (Some(name), _) => name.clone(),
+            (None, [only]) if !only.is_glob() => only.as_str().to_owned(),
+            _ => return Err(Problem::new("the policy does not settle the interface", "name it with --interface")),
+        };
+        let is_used = |direction| {
+            policy.rules.iter().any(|rule| rule.direction == direction && rule.covers_interface(&interface))
+        };
+        let direction = match (&self.direction, is_used(Direction::Ingress), is_used(Direction::Egress)) {
+            (Some(word), ..) => names::find(names::DIRECTIONS, word),
+            (None, true, true) => None,
+            (None, _, is_egress) => Some(if is_egress { Direction::Egress } else { Direction::Ingress }),
+        };
+        let unclear = || Problem::new("the direction is not clear", "give --direction ingress or --direction egress");
+        Ok((interface, direction.ok_or_else(unclear)?))
+    }
+}
 
 pub struct Simulation {
     pub compiled: Compiled,
@@ -29,6 +65,7 @@ pub struct Simulation {
     counters: RefCell<Vec<RuleCounters>>,
     totals: RefCell<Totals>,
     now_ns: Cell<u64>,
+    taken: Cell<Option<(usize, Packet)>>,
 }
 
 impl Simulation {
@@ -46,13 +83,20 @@ impl Simulation {
             counters: RefCell::new(bytemuck::zeroed_vec(compiled.rules.len())),
             totals: RefCell::default(),
             now_ns: Cell::new(0),
+            taken: Cell::new(None),
             compiled,
         }
     }
 
-    pub fn decide(&self, frame: &mut HostFrame, direction: Direction, now_ns: u64) -> Verdict {
+    pub fn decide(&self, frame: &mut impl Frame, direction: Direction, now_ns: u64) -> Verdict {
         self.now_ns.set(now_ns);
+        self.taken.set(None);
         sluis_core::decide(self, frame, direction)
+    }
+
+    /// The position of the rule that matched the last packet, and that packet as parsed.
+    pub fn last_match(&self) -> Option<(usize, Packet)> {
+        self.taken.get()
     }
 
     /// By the rule's position in the policy.
@@ -108,6 +152,10 @@ impl Tables for Simulation {
 
     fn now_ns(&self) -> u64 {
         self.now_ns.get()
+    }
+
+    fn classify(&self, case: &Case) -> Option<u32> {
+        classify(self, case).inspect(|&position| self.taken.set(Some((position as usize, case.packet))))
     }
 }
 

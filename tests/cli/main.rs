@@ -2,6 +2,8 @@
 
 mod check;
 mod examples;
+mod explain;
+mod replay;
 
 use std::{fs, path::Path, process::Command};
 

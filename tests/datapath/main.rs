@@ -7,5 +7,6 @@ mod headers;
 mod keys;
 mod races;
 mod rates;
+mod screen;
 mod shaping;
 mod twin;

@@ -5,6 +5,7 @@ use proptest::test_runner::{Config, RngSeed};
 use sluis::{
     interface::Interface,
     kernel::datapath::{DataPath, ProgramKind},
+    policy::Policy,
     simulation::{HostFrame, Simulation},
 };
 use sluis_core::{Verdict, counters::RuleCounters, tables::Direction};
@@ -54,14 +55,20 @@ impl Twin {
     }
 
     pub fn with_tables(program: ProgramKind, tables: &str, rules: &[impl AsRef<str>]) -> Self {
+        Self::of_policy(program, &Self::policy(program, tables, rules))
+    }
+
+    pub fn policy(program: ProgramKind, tables: &str, rules: &[impl AsRef<str>]) -> Policy {
         let direction = if program == ProgramKind::TcEgress { "egress" } else { "ingress" };
         let rules = rules
             .iter()
             .enumerate()
             .map(|(position, keys)| rule(&position.to_string(), "lo", direction, keys.as_ref()));
-        let policy =
-            sluis::policy::parse(&(rules.collect::<String>() + tables)).unwrap_or_else(|errors| panic!("{errors}"));
-        let mut host = Simulation::new(&policy.policy, &[Interface::ethernet(LOOPBACK, "lo")]);
+        sluis::policy::parse(&(rules.collect::<String>() + tables)).unwrap_or_else(|errors| panic!("{errors}")).policy
+    }
+
+    pub fn of_policy(program: ProgramKind, policy: &Policy) -> Self {
+        let mut host = Simulation::new(policy, &[Interface::ethernet(LOOPBACK, "lo")]);
         host.compiled.layout.has_virtual_clock = true;
 
         let mut kernel = DataPath::new(&host.compiled, None).expect("this needs root: run it with `cargo xtask test`");

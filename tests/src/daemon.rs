@@ -98,6 +98,11 @@ impl Instance {
         self.daemon = Some(daemon);
     }
 
+    /// `options` are those of `sluis apply`.
+    pub fn apply(&self, policy: &str, options: &str) -> Outcome {
+        self.sluis(&format!("apply {} {options}", self.write("policy.toml", policy)))
+    }
+
     /// For a start that is meant to fail.
     pub fn try_run(&self, policy: &str) -> Outcome {
         let mut daemon = Process::spawn(&mut self.command(&format!("run {}", self.write("other.toml", policy))));
@@ -127,6 +132,11 @@ impl Instance {
 /// A counter of a rule or of the whole status, such as `conform`.
 pub fn packets(status: &Value, counter: &str) -> u64 {
     status[counter]["packets"].as_u64().unwrap_or_else(|| panic!("no counter {counter} in {status}"))
+}
+
+/// The packets that a rule took and did not drop.
+pub fn passed(rule: &Value) -> u64 {
+    ["conform", "exceed", "violate"].map(|color| packets(rule, color)).iter().sum::<u64>() - packets(rule, "dropped")
 }
 
 pub fn bytes(status: &Value, counter: &str) -> u64 {

@@ -10,6 +10,7 @@ pub mod namespace;
 pub mod process;
 pub mod raw;
 pub mod tcp;
+pub mod terminal;
 pub mod topology;
 pub mod udp;
 

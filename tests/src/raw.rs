@@ -48,7 +48,9 @@ impl RawSocket {
     pub fn send_aggregate(&self, frame: &[u8], segment_payload_bytes: u16) {
         const NEEDS_CHECKSUM: u8 = 1;
         const GSO_TCPV4: u8 = 1;
-        self.send_behind([NEEDS_CHECKSUM, GSO_TCPV4], [54, segment_payload_bytes, 34, 16], frame);
+        // Linux 6.1 takes only about 64 kB outside the linear part.
+        let linear_bytes = frame.len().saturating_sub(64_000).max(54) as u16;
+        self.send_behind([NEEDS_CHECKSUM, GSO_TCPV4], [linear_bytes, segment_payload_bytes, 34, 16], frame);
     }
 
     /// `sizes` are the header length, the segment size, and the checksum's start and offset.

@@ -3,6 +3,8 @@
 use std::{
     io::ErrorKind,
     net::{IpAddr, SocketAddr, UdpSocket},
+    ops::Range,
+    panic::{self, AssertUnwindSafe},
     sync::atomic::{AtomicBool, Ordering},
     thread,
     time::{Duration, Instant},
@@ -26,6 +28,8 @@ pub struct Flow {
     pub source: Option<IpAddr>,
     /// How long the receiver waits for stragglers.
     pub linger: Duration,
+    /// It ends with the work of [`send_while`], if that comes before `count`.
+    pub ends_with_work: bool,
 }
 
 impl Flow {
@@ -35,7 +39,21 @@ impl Flow {
 
     pub fn of_frames(port: u16, rate_bps: u64, seconds: f64, frame_bytes: usize) -> Self {
         let count = (rate_bps as f64 * seconds / 8.0) as u64 / frame_bytes as u64;
-        Self { port, rate_bps, frame_bytes, count, ipv6: false, source: None, linger: Duration::from_millis(100) }
+        Self {
+            port,
+            rate_bps,
+            frame_bytes,
+            count,
+            ipv6: false,
+            source: None,
+            linger: Duration::from_millis(100),
+            ends_with_work: false,
+        }
+    }
+
+    /// For as long as the work of [`send_while`] takes, and at most two minutes.
+    pub fn throughout(port: u16, rate_bps: u64) -> Self {
+        Self { ends_with_work: true, linger: Duration::from_millis(400), ..Self::new(port, rate_bps, 120.0) }
     }
 
     pub fn burst(port: u16, count: u64) -> Self {
@@ -90,9 +108,15 @@ impl Delivery {
         crate::percentile(rates, 0.5) * (self.flow.frame_bytes * 8) as f64
     }
 
+    /// The mean rate of arrival between two times.
+    pub fn bps_within(&self, seconds: Range<f64>) -> f64 {
+        let frames = self.arrivals.iter().filter(|arrival| seconds.contains(&arrival.received.as_secs_f64())).count();
+        (frames * self.flow.frame_bytes * 8) as f64 / (seconds.end - seconds.start)
+    }
+
     #[track_caller]
     pub fn assert_lossless(&self) {
-        assert_eq!(self.received(), self.flow.count, "the flow to port {} lost packets", self.flow.port);
+        assert_eq!(self.received(), self.send_times.len() as u64, "the flow to port {} lost packets", self.flow.port);
     }
 }
 
@@ -105,21 +129,23 @@ pub fn send<const N: usize>(network: &Network, flows: [Flow; N]) -> [Delivery; N
 pub fn send_while<const N: usize>(network: &Network, flows: [Flow; N], meanwhile: impl FnOnce()) -> [Delivery; N] {
     let sockets = flows.each_ref().map(|flow| connect(network, flow));
     let done = [const { AtomicBool::new(false) }; N];
-    let start = Instant::now();
+    let (start, work_is_done) = (Instant::now(), &AtomicBool::new(false));
     thread::scope(|scope| {
         let mut ends = sockets.iter().zip(&done);
         let running = flows.each_ref().map(|flow| {
             let ((sender, receiver), done) = ends.next().unwrap();
             let arrivals = scope.spawn(move || receive(receiver, start, done));
             let send_times = scope.spawn(move || {
-                let times = transmit(sender, flow, start);
+                let times = transmit(sender, flow, start, work_is_done);
                 thread::sleep(flow.linger);
                 done.store(true, Ordering::Relaxed);
                 times
             });
             (flow, send_times, arrivals)
         });
-        meanwhile();
+        let outcome = panic::catch_unwind(AssertUnwindSafe(meanwhile));
+        work_is_done.store(true, Ordering::Relaxed);
+        outcome.unwrap_or_else(|cause| panic::resume_unwind(cause));
         running.map(|(flow, send_times, arrivals)| Delivery {
             flow: flow.clone(),
             send_times: send_times.join().unwrap(),
@@ -140,7 +166,7 @@ fn connect(network: &Network, flow: &Flow) -> (UdpSocket, UdpSocket) {
     (sender, receiver)
 }
 
-fn transmit(socket: &UdpSocket, flow: &Flow, start: Instant) -> Vec<Duration> {
+fn transmit(socket: &UdpSocket, flow: &Flow, start: Instant, work_is_done: &AtomicBool) -> Vec<Duration> {
     let mut payload = vec![0; flow.payload_bytes()];
     let send_one = |sequence: u64| {
         let due = Duration::from_secs_f64((sequence * flow.frame_bytes as u64 * 8) as f64 / flow.rate_bps as f64);
@@ -151,7 +177,10 @@ fn transmit(socket: &UdpSocket, flow: &Flow, start: Instant) -> Vec<Duration> {
         let _ = socket.send(&payload);
         now
     };
-    (0..flow.count).map(send_one).collect()
+    (0..flow.count)
+        .take_while(|_| !(flow.ends_with_work && work_is_done.load(Ordering::Relaxed)))
+        .map(send_one)
+        .collect()
 }
 
 fn receive(socket: &UdpSocket, start: Instant, done: &AtomicBool) -> Vec<Arrival> {

@@ -14,14 +14,13 @@ use sluis_lab::{
     udp::{self, Flow},
 };
 
-use crate::support::configuration;
+use crate::support::{configuration, names_in};
 
 const RATE: &str = r#"cir = "1mbit""#;
 const NOBODY: u32 = 65_534;
 
 fn leftovers(sluis: &Instance) -> Vec<String> {
-    let entries = fs::read_dir(sluis.state_dir()).into_iter().flatten();
-    entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+    names_in(&sluis.state_dir())
 }
 
 #[track_caller]
@@ -57,19 +56,6 @@ fn a_start_that_fails_halfway_leaves_nothing_attached() {
         + "[interface.br0]\nhook = \"xdp\"";
     assert_one_sentence(&sluis.try_run(&policy).failure(1, "br0 (ingress, xdp): its driver does not support XDP"));
     assert_eq!((configuration(&sluis.namespace, "rx0"), leftovers(&sluis)), (before, vec![]));
-}
-
-#[test]
-fn an_unknown_interface_gets_one_sentence() {
-    let network = Network::pair();
-    let sluis = Instance::new(&network.receiver.namespace);
-    assert_one_sentence(
-        &sluis.sluis("limit rx1 --egress 1mbit").failure(1, r#"there is no interface "rx1"; did you mean "rx0"?"#),
-    );
-    assert_one_sentence(
-        &sluis.try_run(&rule("a", "eth9", "egress", RATE)).failure(1, r#"there is no interface "eth9""#),
-    );
-    assert_eq!(leftovers(&sluis), [""; 0]);
 }
 
 #[test]
@@ -124,7 +110,7 @@ fn off_cleans_up_after_a_dead_daemon() {
     let before = configuration(&network.receiver.namespace, "rx0");
     let mut sluis = Instance::with_rule(&network, "ingress", RATE);
     sluis.stop_with(Signal::KILL);
-    sluis.sluis("status").failure(1, "has died and left its limits");
+    sluis.sluis("status").failure(1, "is down, but its limits hold");
     sluis.sluis("off").success();
     assert_eq!((configuration(&sluis.namespace, "rx0"), leftovers(&sluis)), (before, vec![]));
 }

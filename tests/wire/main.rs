@@ -3,10 +3,15 @@
 //! An ignored test needs a kernel feature that minimal kernels lack. `cargo xtask test --kernel`
 //! runs those too.
 
+mod following;
 mod frames;
+mod insight;
 mod lifecycle;
 mod neighbours;
+mod overrides;
 mod qdiscs;
+mod reload;
+mod restart;
 mod shaping;
 mod support;
 mod tcp;

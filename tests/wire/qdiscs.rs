@@ -3,7 +3,7 @@
 use std::{io::Write, net::UdpSocket, time::Instant};
 
 use rustix::process::Signal;
-use sluis::kernel::qdiscs::has_fq;
+use sluis::kernel::features::has_fq;
 use sluis_lab::{
     MBIT,
     daemon::{Instance, packets, rule},
@@ -106,11 +106,8 @@ fn keys_beyond_the_table_share_one_queue(backend: &str) {
         r#"match = { protocol = "udp" }; cir = "1mbit"; per = "flow"; max-flows = 4"#,
     );
     let deliveries = udp::send(&network, [1, 2, 3, 4, 5, 6, 7, 8].map(|port| Flow::new(port, 2 * MBIT, 2.0)));
-    let steady = deliveries
-        .iter()
-        .flat_map(|delivery| &delivery.arrivals)
-        .filter(|arrival| (0.5..1.9).contains(&arrival.received.as_secs_f64()));
-    sluis_lab::assert_within("four keys and the shared bucket", steady.count() as f64 * 10_000.0 / 1.4, 5e6, 0.02);
+    let bps = deliveries.iter().map(|delivery| delivery.bps_within(0.5..1.9)).sum();
+    sluis_lab::assert_within("four keys and the shared bucket", bps, 5e6, 0.02);
     assert!(packets(&sluis.rule("test"), "overflow") > 0);
 }
 

@@ -4,7 +4,7 @@ use std::{net::UdpSocket, os::fd::AsRawFd, thread, time::Duration};
 
 use sluis_lab::{
     MBIT, assert_within,
-    daemon::{Instance, packets},
+    daemon::{Instance, packets, passed},
     frames::Ip,
     is_emulated,
     load::{UnderLoad, ping_ms},
@@ -41,7 +41,7 @@ fn cases() -> impl Iterator<Item = (&'static str, u64)> {
 
 fn assert_cubic_targets(network: &Network, direction: &str, backend: &str, mbit: u64, min_share: f64) {
     let _sluis = shaped(network, direction, backend, mbit);
-    let load = UnderLoad::measure(network, Bulk { warm_up_seconds: 2, ..Bulk::new("cubic", 4, 5) });
+    let load = UnderLoad::measure(network, Bulk { warm_up_seconds: 2, ..Bulk::new("cubic", 4, 7) });
     println!("{backend}, {direction} of {}, {mbit} Mbit/s: {load}", network.enforcer(direction).interface);
     assert!((min_share..=1.01).contains(&(load.wire_bps / (mbit * MBIT) as f64)));
     assert!(load.fairness >= 0.95 && load.ping_ms <= 2.0 && load.pings_lost == 0 && load.queue_delay_ms <= 15.0);
@@ -159,8 +159,9 @@ fn each_key_is_shaped_and_a_total_caps_them(backend: &str) {
         let sluis =
             Instance::with_shaper(&network, direction, backend, &format!(r#"cir = "4mbit"; per = "flow"; {total}"#));
         let deliveries = udp::send(&network, [1, 2, 3].map(|port| lingering(Flow::new(port, 5 * MBIT, 2.0))));
-        assert_within("all keys", deliveries.iter().map(Delivery::steady_bps).sum(), 3.0 * each_bps, 0.02);
-        assert!(deliveries.iter().all(|delivery| delivery.steady_bps() < 4.08e6));
+        let rates = deliveries.each_ref().map(|delivery| delivery.bps_within(0.5..2.0));
+        assert_within("all keys", rates.iter().sum(), 3.0 * each_bps, 0.02);
+        assert!(rates.iter().all(|&bps| bps < 4.08e6));
         deliveries.iter().for_each(assert_in_order);
         assert_eq!(sluis.rule("test")["max_flows"], if backend == "htb" { 1024 } else { 65_536 });
     }
@@ -191,8 +192,7 @@ fn bufferbloat_stays_under_max_delay_with_128_flows(backend: &str) {
             percentile(arrivals().map(|arrival| (arrival.received - arrival.sent).as_secs_f64() * 1e3), 0.95);
         assert!((20.0..55.0).contains(&delay_ms), "{delay_ms} ms");
         // If dropped packets were charged, this would be far less.
-        let steady = arrivals().filter(|arrival| (0.5..2.5).contains(&arrival.received.as_secs_f64()));
-        assert_within("128 flows", steady.count() as f64 * 1250.0 * 8.0 / 2.0, 10e6, 0.02);
+        assert_within("128 flows", deliveries.iter().map(|delivery| delivery.bps_within(0.5..2.5)).sum(), 10e6, 0.02);
         deliveries.iter().for_each(assert_in_order);
     }
 }
@@ -256,9 +256,7 @@ fn aggregates_at_a_low_rate_do_not_stall_the_link(backend: &str) {
         });
         assert!(pings.len() == 100 && percentile(pings.clone(), 0.95) < 5.0, "{pings:?}");
         let rule = sluis.rule("test");
-        let aggregates = (sluis::report::offered(&serde_json::from_value(rule.clone()).unwrap()).packets
-            - packets(&rule, "dropped"))
-            / 45;
+        let aggregates = passed(&rule) / 45;
         assert!((5..=9).contains(&aggregates), "{rule}");
 
         let load = UnderLoad::measure(&network, Bulk { warm_up_seconds: 2, ..Bulk::new("cubic", 2, 4) });

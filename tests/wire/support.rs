@@ -1,6 +1,10 @@
 //! What several of the tests need.
 
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::{
+    fs,
+    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+    path::Path,
+};
 
 use aya::maps::{Array, IterableMap, MapData};
 use sluis_lab::{
@@ -84,7 +88,7 @@ impl ForeignProgram {
 
 /// Makes two tests of each function that takes the name of a shaper's back end.
 macro_rules! on_both_backends {
-    ($($test:ident),* $(,)?) => {$(
+    ($($test:ident $(and $other:ident)?),* $(,)?) => {$(
         mod $test {
             #[test]
             fn htb() {
@@ -96,9 +100,32 @@ macro_rules! on_both_backends {
             fn fq() {
                 super::$test("fq");
             }
+
+            $(
+                #[test]
+                fn $other() {
+                    super::$test(stringify!($other));
+                }
+            )?
         }
     )*};
 }
 pub(crate) use on_both_backends;
+
+/// A policy for one interface. `treatment` is `police`, or the back end that shapes. Each of `rules`
+/// is a name and its keys.
+pub fn policy(treatment: &str, interface: &str, direction: &str, rules: &[(&str, &str)]) -> String {
+    let (exceed, shaper) = if treatment == "police" { ("drop", "auto") } else { ("shape", treatment) };
+    let one = |(name, keys): &(&str, &str)| rule(name, interface, direction, &format!("exceed = {exceed:?}; {keys}"));
+    format!("{}[interface.{interface}]\nshaper = {shaper:?}\n", rules.iter().map(one).collect::<String>())
+}
+
+/// The names in a folder, in order.
+pub fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten();
+    let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
 
 pub const DIRECTIONS: [&str; 2] = ["egress", "ingress"];

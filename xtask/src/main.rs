@@ -6,6 +6,7 @@ mod demo;
 mod root;
 mod test;
 mod tools;
+mod unpack;
 mod vm;
 
 use anyhow::Result;

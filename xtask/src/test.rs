@@ -11,7 +11,7 @@ use crate::{
     vm::{Clock, Kernel, Machine},
 };
 
-/// Tests with this in their name send more than an emulated CPU can carry.
+/// Tests with this in their name send more than an emulated CPU can carry, or use tools that it is too slow for.
 const NATIVE_ONLY: &str = "native_";
 
 #[derive(clap::Args)]
@@ -29,7 +29,8 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let executables = build::with_tests()?;
     let sluis = build::sluis_among(&executables)?;
-    tools::install_missing(&[tools::IP, tools::IPERF3, tools::PING])?;
+    tools::install_missing(&[tools::IP, tools::IPERF3, tools::PING, tools::TMUX])?;
+    tools::provide_promtool()?;
     let machine = arguments.kernel.map(Machine::prepare).transpose()?;
 
     let mut failed = Vec::new();

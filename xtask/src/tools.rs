@@ -1,10 +1,14 @@
 //! Installs the programs that the tests call.
 
-use std::env;
+use std::{env, path::PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::root::{env_as_root, search_path, succeed};
+use crate::{
+    build::repository,
+    root::{env_as_root, search_path, succeed},
+    unpack,
+};
 
 #[derive(Clone, Copy)]
 pub struct Tool {
@@ -20,6 +24,7 @@ const fn tool(program: &'static str, debian_package: &'static str, fedora_packag
 pub const IP: Tool = tool("tc", "iproute2", "iproute-tc");
 pub const IPERF3: Tool = tool("iperf3", "iperf3", "iperf3");
 pub const PING: Tool = tool("ping", "iputils-ping", "iputils");
+pub const TMUX: Tool = tool("tmux", "tmux", "tmux");
 pub const KMOD: Tool = tool("depmod", "kmod", "kmod");
 pub const XZ: Tool = tool("xz", "xz-utils", "xz");
 
@@ -42,6 +47,24 @@ pub fn install_missing(tools: &[Tool]) -> Result<()> {
         succeed(env_as_root().args(["dnf", "install", "-y"]).args(missing.iter().map(|tool| tool.fedora_package)))
     };
     installed.with_context(|| format!("install {programs} by hand, and run this again"))
+}
+
+pub fn promtool_folder() -> PathBuf {
+    repository().join("target/promtool")
+}
+
+/// Only unpacked: installing Debian's `prometheus` would start a server.
+pub fn provide_promtool() -> Result<()> {
+    if !is_installed("promtool") {
+        // It became a package of its own in Debian 13.
+        let is_offered = |package: &&str| {
+            unpack::output(unpack::tool("apt-cache").args(["show", package])).is_ok_and(|text| !text.is_empty())
+        };
+        let package = || Ok(vec![Some("promtool").filter(is_offered).unwrap_or("prometheus").to_owned()]);
+        unpack::unpack_once(&promtool_folder(), package, |_| Ok(()))
+            .context("put promtool on the path, and run this again")?;
+    }
+    Ok(())
 }
 
 pub fn update_apt_lists() -> Result<()> {

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 
+use crate::{explain::Question, simulation::Place};
+
 /// A packet policer and shaper for Linux, on eBPF. With no command, shows the status.
 #[derive(Parser)]
 #[command(name = "sluis", version)]
@@ -32,8 +34,59 @@ pub enum Command {
         /// A TOML file, or a folder of them
         policy: PathBuf,
     },
+    /// Switch the daemon to a policy, and show what changes
+    Apply(ApplyArguments),
+    /// Keep a policy that was applied with --confirm
+    Confirm,
     /// Show the rules in force, with their rates and counters
     Status,
+    /// Watch the rules and their heaviest flows
+    Top,
+    /// Show a rule's heaviest keys and their buckets
+    Flows {
+        rule: String,
+        /// How many keys to show
+        #[arg(short = 'n', long, default_value_t = 20)]
+        count: usize,
+    },
+    /// Show which rule takes a packet, and why the earlier ones do not
+    Explain {
+        /// Without it, the policy in force. With it, no root is needed
+        policy: Option<PathBuf>,
+        #[command(flatten)]
+        question: Box<Question>,
+    },
+    /// Show what a policy would do to a capture (needs no root)
+    Replay(ReplayArguments),
+    /// Give a rule another rate
+    Set {
+        rule: String,
+        /// Such as 50mbit
+        #[arg(long, value_name = "RATE")]
+        cir: String,
+        #[command(flatten)]
+        term: Term,
+    },
+    /// Switch a rule on
+    Enable(RuleOverride),
+    /// Switch a rule off
+    Disable(RuleOverride),
+    /// Drop all that comes from or goes to an address, ahead of every rule
+    Block(AddressOverride),
+    /// Pass all that comes from or goes to an address, ahead of every rule
+    Allow(AddressOverride),
+    /// Undo set, enable, disable, block, allow or limit
+    #[command(group(ArgGroup::new("which").required(true)))]
+    Unset {
+        /// A rule, an address, or the interface of a limit
+        #[arg(group = "which")]
+        target: Option<String>,
+        /// Remove every override
+        #[arg(long, group = "which")]
+        all: bool,
+    },
+    /// Show what this kernel and these interfaces support, and who else is attached
+    Doctor,
     /// Stop the daemon, if one runs, and remove every limit
     Off,
     /// The daemon that `limit` starts
@@ -55,4 +108,56 @@ pub struct LimitArguments {
     /// Delay what is over the rate instead of dropping it
     #[arg(long)]
     pub shape: bool,
+    #[command(flatten)]
+    pub term: Term,
+}
+
+#[derive(Args)]
+pub struct Term {
+    /// End by itself after this long, such as 90s or 2h
+    #[arg(long = "for", value_name = "TIME")]
+    pub duration: Option<String>,
+}
+
+#[derive(Args)]
+pub struct RuleOverride {
+    pub rule: String,
+    #[command(flatten)]
+    pub term: Term,
+}
+
+#[derive(Args)]
+pub struct AddressOverride {
+    /// An address or a prefix
+    pub address: String,
+    #[command(flatten)]
+    pub term: Term,
+}
+
+#[derive(Args)]
+pub struct ApplyArguments {
+    /// A TOML file, or a folder of them; without it, the one in force is read again
+    pub policy: Option<PathBuf>,
+    /// Only show what would change
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Roll back after this long, such as 60s, unless `sluis confirm` follows
+    #[arg(long, value_name = "TIME", conflicts_with = "dry_run")]
+    pub confirm: Option<String>,
+}
+
+#[derive(Args)]
+pub struct ReplayArguments {
+    /// A TOML file, or a folder of them
+    pub policy: PathBuf,
+    /// A pcap or pcapng file, or - for standard input
+    pub capture: PathBuf,
+    #[command(flatten)]
+    pub place: Place,
+    /// Count a longer TCP or UDP packet as the frames that offloading merged into it
+    #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u32).range(68..=65_535))]
+    pub mtu: Option<u32>,
+    /// Draw the offered and the passed rate over time
+    #[arg(long, value_name = "FILE.svg")]
+    pub plot: Option<PathBuf>,
 }

@@ -13,40 +13,33 @@ use sluis_core::tables::Direction;
 
 use super::{arguments::LimitArguments, off::stop_daemon};
 use crate::{
-    control::client,
-    daemon::overrides::InterfaceLimit,
-    engine::require_interface,
-    kernel::{interfaces, netlink::Netlink, system::require_privilege},
-    policy::parse_interface,
+    control::{OverrideRequest, OverridesChanged, client},
+    daemon::overrides::{InterfaceLimit, Setting},
+    kernel::system::require_privilege,
     report::Report,
     state_dir::StateDir,
 };
 
-pub async fn limit(state_dir: &StateDir, arguments: LimitArguments) -> Result<Report> {
-    let LimitArguments { interface, ingress, egress, shape } = arguments;
-    let limit = |(direction, cir): (_, Option<String>)| {
-        Some(InterfaceLimit { interface: interface.clone(), direction, cir: cir?, shape })
-    };
-    let limits: Vec<_> =
-        [(Direction::Ingress, ingress), (Direction::Egress, egress)].into_iter().filter_map(limit).collect();
-    let names = limits.iter().map(|limit| Ok(limit.rule()?.name)).collect::<Result<Vec<_>>>()?;
-
+pub async fn limit(state_dir: &StateDir, arguments: LimitArguments) -> Result<OverridesChanged> {
+    let LimitArguments { interface, ingress, egress, shape, term } = arguments;
+    let mut request = OverrideRequest { overrides: Vec::new(), duration: term.duration };
+    for (direction, cir) in [(Direction::Ingress, ingress), (Direction::Egress, egress)] {
+        let Some(cir) = cir else { continue };
+        let limit = InterfaceLimit { interface: interface.clone(), direction, cir, shape };
+        limit.rule()?;
+        request.overrides.push(Setting::Limit(limit));
+    }
     let needs_daemon = !client::is_listening(state_dir).await;
+    let had_limits = state_dir.pins().exists();
     if needs_daemon {
         require_privilege()?;
-        if !parse_interface(&interface)?.is_glob() {
-            require_interface(&interface, &interfaces::list(&Netlink::connect()?)?)?;
-        }
         start_daemon(state_dir).await?;
     }
-    let answer = client::post::<Report>(state_dir, "/v1/limits", &limits).await;
-    if answer.is_err() && needs_daemon {
+    let answer = client::post(state_dir, "/v1/override", &request).await;
+    if answer.is_err() && needs_daemon && !had_limits {
         stop_daemon(state_dir).await?;
     }
-    let mut rules = answer?.rules;
-    rules.retain(|rule| names.contains(&rule.name));
-    rules.iter_mut().for_each(|rule| (rule.counters, rule.live) = (None, None));
-    Ok(Report { rules, ..Report::default() })
+    answer
 }
 
 async fn start_daemon(state_dir: &StateDir) -> Result<()> {

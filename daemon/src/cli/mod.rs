@@ -7,23 +7,33 @@ mod off;
 use std::{
     fmt::Display,
     io::{self, Write},
-    path::Path,
+    path::{self, Path},
     process::ExitCode,
+    sync::Arc,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Parser;
 use serde::Serialize;
+use serde_json::{Value, json};
 
-use self::arguments::{Arguments, Command};
+use self::arguments::{AddressOverride, ApplyArguments, Arguments, Command, ReplayArguments, RuleOverride, Term};
 use crate::{
-    control::client,
-    daemon,
+    control::{FlowsRequest, OverrideRequest, OverridesChanged, UnsetRequest, client},
+    daemon::{
+        self, Files, Origin,
+        overrides::Setting,
+        reload::{Applied, ApplyRequest},
+    },
+    doctor,
+    explain::{Explanation, explain},
     kernel::{interfaces, netlink::Netlink},
-    policy::{self, Loaded, Policy, diagnostics::Diagnostics},
-    problem::{BadInput, Problem},
-    report::Report,
+    policy::{self, Loaded},
+    problem::BadInput,
+    replay::{self, Replay},
+    report::{Report, flows::FlowsReport},
     state_dir::StateDir,
+    top,
     units::print::printable,
 };
 
@@ -39,27 +49,88 @@ pub async fn main() -> ExitCode {
     let Err(error) = dispatch(&state_dir, command.unwrap_or(Command::Status), output).await else {
         return ExitCode::SUCCESS;
     };
-    if let Some(errors) = error.downcast_ref::<Diagnostics>() {
-        anstream::eprint!("{}", errors.render());
-        if json {
-            let _ = output.print(&serde_json::json!({ "errors": errors.lines() }));
+    let bad_input = BadInput::of(&error);
+    match bad_input.as_ref().and_then(|bad_input| bad_input.rendered.as_ref()) {
+        Some(rendered) => {
+            anstream::eprint!("{rendered}");
+            if json {
+                let _ = output.print(&json!({ "errors": error.to_string().lines().collect::<Vec<_>>() }));
+            }
         }
-        return ExitCode::from(EXIT_BAD_INPUT);
+        None => format!("error: {error:#}").lines().for_each(|line| eprintln!("{}", printable(line))),
     }
-    format!("error: {error:#}").lines().for_each(|line| eprintln!("{}", printable(line)));
-    if error.is::<Problem>() || error.is::<BadInput>() { ExitCode::from(EXIT_BAD_INPUT) } else { ExitCode::FAILURE }
+    if bad_input.is_some() { ExitCode::from(EXIT_BAD_INPUT) } else { ExitCode::FAILURE }
 }
 
 async fn dispatch(state_dir: &Path, command: Command, output: Output) -> Result<()> {
     let state_dir = &StateDir::new(state_dir)?;
+    let add = async |setting, Term { duration }| {
+        let request = OverrideRequest { overrides: vec![setting], duration };
+        output.print_change(client::post(state_dir, "/v1/override", &request).await?)
+    };
     match command {
-        Command::Run { policy } => daemon::run(state_dir, load_policy(&policy)?.policy).await,
-        Command::Background => daemon::run(state_dir, Policy::default()).await,
-        Command::Limit(arguments) => output.print(&limit::limit(state_dir, arguments).await?),
+        Command::Run { policy } => daemon::run(state_dir, read_files(Some(&policy))?).await,
+        Command::Background => {
+            let origin = state_dir.load::<Origin>()?.filter(|_| state_dir.pins().exists()).unwrap_or_default();
+            daemon::run(state_dir, read_files(origin.path.as_deref())?).await
+        }
+        Command::Limit(arguments) => output.print_change(limit::limit(state_dir, arguments).await?),
         Command::Check { policy } => output.print(&check(&policy)?),
+        Command::Apply(ApplyArguments { policy, dry_run, confirm }) => {
+            let request = ApplyRequest { path: policy.map(path::absolute).transpose()?, dry_run, confirm };
+            let applied: Applied = client::post(state_dir, "/v1/apply", &request).await?;
+            warn(&applied.warnings);
+            output.print(&applied)
+        }
+        Command::Confirm => {
+            let answer: Value = client::post(state_dir, "/v1/confirm", &()).await?;
+            output.print_as(&answer, "the policy is confirmed")
+        }
         Command::Status => output.print(&client::get::<Report>(state_dir, "/v1/status").await?),
+        Command::Top if output.json => top::print_json_lines(state_dir).await,
+        Command::Top => top::run(state_dir).await,
+        Command::Flows { rule, count } => {
+            let request = FlowsRequest { rule, count: Some(count) };
+            output.print(&client::post::<FlowsReport>(state_dir, "/v1/flows", &request).await?)
+        }
+        Command::Explain { policy: Some(path), question } => {
+            output.print(&explain(&load_policy(&path)?.policy, &question)?)
+        }
+        Command::Explain { policy: None, question } => {
+            output.print(&client::post::<Explanation>(state_dir, "/v1/explain", &question).await?)
+        }
+        Command::Replay(arguments) => output.print(&replay(arguments)?),
+        Command::Set { rule, cir, term } => add(Setting::Set { rule, cir }, term).await,
+        Command::Enable(RuleOverride { rule, term }) => add(Setting::Enable { rule }, term).await,
+        Command::Disable(RuleOverride { rule, term }) => add(Setting::Disable { rule }, term).await,
+        Command::Block(AddressOverride { address, term }) => add(Setting::Block { address }, term).await,
+        Command::Allow(AddressOverride { address, term }) => add(Setting::Allow { address }, term).await,
+        Command::Unset { target, all } => {
+            output.print_change(client::post(state_dir, "/v1/unset", &UnsetRequest { target, all }).await?)
+        }
+        Command::Doctor => {
+            let diagnosis = doctor::examine(state_dir).await?;
+            output.print(&diagnosis)?;
+            ensure!(diagnosis.is_usable, "sluis cannot run here as things are");
+            Ok(())
+        }
         Command::Off => output.print(&off::off(state_dir).await?),
     }
+}
+
+fn read_files(path: Option<&Path>) -> Result<Files> {
+    let Some(path) = path else { return Ok(Files::default()) };
+    Ok(Files { policy: Arc::new(load_policy(path)?.policy), origin: Origin { path: Some(path::absolute(path)?) } })
+}
+
+fn replay(ReplayArguments { policy, capture, place, mtu, plot }: ReplayArguments) -> Result<Replay> {
+    let replay = replay::run(&load_policy(&policy)?.policy, &capture, &place, mtu, plot.as_deref())?;
+    warn(&replay.report.warnings);
+    Ok(replay)
+}
+
+fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
 }
 
 fn load_policy(path: &Path) -> Result<Loaded> {
@@ -82,7 +153,16 @@ struct Output {
 
 impl Output {
     fn print(self, data: &(impl Serialize + Display)) -> Result<()> {
-        let text = if self.json { serde_json::to_string_pretty(data)? } else { data.to_string() };
+        self.print_as(data, data)
+    }
+
+    fn print_change(self, change: OverridesChanged) -> Result<()> {
+        warn(&change.warnings);
+        self.print(&change)
+    }
+
+    fn print_as(self, data: &impl Serialize, words: impl Display) -> Result<()> {
+        let text = if self.json { serde_json::to_string_pretty(data)? } else { words.to_string() };
         match writeln!(io::stdout(), "{}", text.trim_end()) {
             // As in `sluis status | head`.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

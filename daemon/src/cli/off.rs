@@ -6,11 +6,11 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use serde::Serialize;
+use serde::{Serialize, de::IgnoredAny};
 
 use crate::{
     control::client,
-    daemon::overrides::Overrides,
+    daemon::{Origin, overrides::Overrides},
     engine::Engine,
     kernel::system::require_privilege,
     state_dir::{Lock, StateDir, remove_if_present},
@@ -38,6 +38,7 @@ pub async fn off(state_dir: &StateDir) -> Result<Outcome> {
     let lock = stop_daemon(state_dir).await?;
     let had_leftovers = Engine::remove_all(state_dir, &lock)?;
     state_dir.remove::<Overrides>()?;
+    state_dir.remove::<Origin>()?;
     remove_if_present(&state_dir.socket())?;
     remove_if_present(&state_dir.log())?;
     Ok(Outcome { removed: had_daemon || had_leftovers })
@@ -52,7 +53,7 @@ pub async fn stop_daemon(state_dir: &StateDir) -> Result<Lock> {
         }
         ensure!(Instant::now() < deadline, "the daemon on {} does not stop", state_dir.path().display());
         // It may be starting still, or may be gone before it answers.
-        let _ = client::post::<()>(state_dir, "/v1/stop", &()).await;
+        let _ = client::post::<IgnoredAny>(state_dir, "/v1/stop", &()).await;
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }

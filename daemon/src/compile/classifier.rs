@@ -44,6 +44,13 @@ impl Index {
         index
     }
 
+    /// Whether the index of `rules` is also that of `others`.
+    pub fn serves_both(rules: &[Rule], others: &[Rule]) -> bool {
+        let is_alike =
+            |(one, other): (&Rule, &Rule)| one.matcher == other.matcher && one.restricts() == other.restricts();
+        rules.len() == others.len() && rules.iter().zip(others).all(is_alike)
+    }
+
     /// The offset of the row of the rules that `belongs` picks.
     pub fn row(&mut self, rules: &[Rule], belongs: impl Fn(&Rule) -> bool) -> u32 {
         self.store_row(self.rule_set(rules, belongs))

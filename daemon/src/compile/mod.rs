@@ -3,6 +3,7 @@
 mod classifier;
 pub mod queues;
 mod rule;
+mod screen;
 mod tree;
 
 pub use classifier::Index;
@@ -29,10 +30,15 @@ pub struct Compiled {
     pub rules: Vec<Rule>,
 }
 
-/// Each direction of each interface that has an enabled rule.
+/// Each direction of each interface that has an enabled rule. While any address is blocked, the
+/// other direction of such an interface too.
 pub fn used_links<'i>(policy: &Policy, interfaces: &'i [Interface]) -> Vec<(&'i Interface, Direction)> {
+    let blocks = policy.screened.iter().any(|screened| screened.blocks);
+    let is_used = |&(interface, direction): &(&Interface, Direction)| {
+        policy.rules.iter().any(|rule| runs_on(rule, (interface, if blocks { rule.direction } else { direction })))
+    };
     let all = interfaces.iter().flat_map(|interface| [(interface, Direction::Ingress), (interface, Direction::Egress)]);
-    let mut used: Vec<_> = all.filter(|&link| policy.rules.iter().any(|rule| runs_on(rule, link))).collect();
+    let mut used: Vec<_> = all.filter(is_used).collect();
     used.sort_by_key(|(interface, direction)| direction.link_key(interface.index));
     used
 }
@@ -85,6 +91,7 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
         has_shaped_rules: rules.iter().any(|rule| rule.kind == RuleKind::Shape),
         padding: [0; 7],
         classifier: index.classifier,
+        screen: screen::build(&mut index.words, &policy.screened),
         link_root: link_tree.root,
         link_height: link_tree.height,
         has_keyed_rules: rules.iter().any(|rule| rule.keying.slots > 0),

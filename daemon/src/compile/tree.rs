@@ -1,6 +1,9 @@
 //! Builds the search trees of [`sluis_core::tree`].
 
-use sluis_core::tree::Branch;
+use ipnet::IpNet;
+use sluis_core::tree::{AddressTree, Branch};
+
+use crate::policy::matching::{Family, address_value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tree {
@@ -41,6 +44,36 @@ pub fn build(words: &mut Vec<u64>, steps: &[(u128, u32)], key_width: KeyWidth) -
         }
     }
     build_half(words, &high_steps, true)
+}
+
+/// Leads to the value of the longest prefix, or to `none`. `prefixes` are sorted, so each comes
+/// after those that hold it.
+pub fn of_prefixes(words: &mut Vec<u64>, prefixes: impl IntoIterator<Item = (IpNet, u32)>, none: u32) -> AddressTree {
+    let mut sweeps = Family::BOTH.map(|_| Sweep { steps: vec![(0, none)], open: vec![(u128::MAX, none)] });
+    for (prefix, value) in prefixes {
+        let (sweep, first) = (&mut sweeps[Family::of(prefix.addr()) as usize], address_value(prefix.network()));
+        sweep.close_before(first);
+        sweep.steps.push((first, value));
+        sweep.open.push((address_value(prefix.broadcast()), value));
+    }
+    sweeps.iter_mut().for_each(|sweep| sweep.close_before(u128::MAX));
+    let (ipv4, ipv6) =
+        (build(words, &sweeps[0].steps, KeyWidth::Narrow), build(words, &sweeps[1].steps, KeyWidth::Wide));
+    AddressTree { roots: [ipv4.root, ipv6.root], height: ipv4.height.max(ipv6.height), padding: 0 }
+}
+
+struct Sweep {
+    steps: Vec<(u128, u32)>,
+    /// The last key and the value of each prefix that has begun and not ended, widest first.
+    open: Vec<(u128, u32)>,
+}
+
+impl Sweep {
+    fn close_before(&mut self, key: u128) {
+        while let Some((last, _)) = self.open.pop_if(|(last, _)| *last < key) {
+            self.steps.extend(self.open.last().map(|&(_, value)| (last + 1, value)));
+        }
+    }
 }
 
 /// A later step at the same key replaces the earlier, and one that changes nothing is left out.

@@ -9,7 +9,6 @@ use hyper_util::rt::TokioIo;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{net::UnixStream, time::timeout};
 
-use super::Refusal;
 use crate::{problem::BadInput, state_dir::StateDir};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
@@ -41,8 +40,8 @@ async fn call<T: DeserializeOwned>(state_dir: &StateDir, method: Method, path: &
     if status.is_success() {
         return serde_json::from_slice(&body).context("the daemon's answer makes no sense; is it another version?");
     }
-    let Refusal { error } = serde_json::from_slice(&body).with_context(|| format!("the daemon answers {status}"))?;
-    Err(if status == StatusCode::BAD_REQUEST { BadInput(error).into() } else { anyhow!(error) })
+    let refusal: BadInput = serde_json::from_slice(&body).with_context(|| format!("the daemon answers {status}"))?;
+    Err(if status == StatusCode::BAD_REQUEST { refusal.into() } else { anyhow!(refusal.error) })
 }
 
 async fn connect(state_dir: &StateDir) -> Result<UnixStream> {
@@ -50,7 +49,7 @@ async fn connect(state_dir: &StateDir) -> Result<UnixStream> {
     UnixStream::connect(state_dir.socket()).await.map_err(|error| match error.kind() {
         ErrorKind::PermissionDenied => anyhow!("only root may talk to the daemon on {folder}, so run this with sudo"),
         ErrorKind::NotFound | ErrorKind::ConnectionRefused if state_dir.pins().exists() => {
-            anyhow!("the daemon on {folder} has died and left its limits; `sluis run POLICY` adopts them, `sluis off` removes them")
+            anyhow!("the daemon on {folder} is down, but its limits hold; `sluis run POLICY` adopts them, `sluis off` removes them")
         }
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
             anyhow!("no daemon runs on {folder}; start one with `sluis run POLICY`")

@@ -1,12 +1,54 @@
 //! The control API: HTTP and JSON on a Unix socket.
 
 pub mod client;
+pub mod connections;
 pub mod server;
+
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// The body of every answer that is not a success.
+use crate::daemon::overrides::{Override, Setting};
+
 #[derive(Debug, Serialize, Deserialize)]
-struct Refusal {
-    error: String,
+#[serde(deny_unknown_fields)]
+pub struct OverrideRequest {
+    pub overrides: Vec<Setting>,
+    /// How long they hold, such as `2h`.
+    #[serde(rename = "for")]
+    pub duration: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UnsetRequest {
+    /// A rule, an address, or the interface of a limit.
+    pub target: Option<String>,
+    #[serde(default)]
+    pub all: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FlowsRequest {
+    pub rule: String,
+    pub count: Option<usize>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct OverridesChanged {
+    pub added: Vec<Override>,
+    pub removed: Vec<Override>,
+    /// The rules that they made or changed, as resolved now.
+    pub rules: Vec<crate::report::RuleReport>,
+    pub warnings: Vec<String>,
+}
+
+impl fmt::Display for OverridesChanged {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.rules.iter().try_for_each(|rule| writeln!(out, "{rule}"))?;
+        self.added.iter().try_for_each(|entry| writeln!(out, "in force: {entry}"))?;
+        self.removed.iter().try_for_each(|entry| writeln!(out, "removed: {}", entry.setting))?;
+        if self.added.is_empty() && self.removed.is_empty() { out.write_str("there were no overrides") } else { Ok(()) }
+    }
 }

@@ -1,32 +1,38 @@
 //! The daemon's end of the control socket.
 
-use std::time::Duration;
-
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use axum::{
     Json, Router,
-    extract::State,
+    body::Bytes,
+    extract::{DefaultBodyLimit, FromRequest, Request, State},
     http::StatusCode,
     response::{IntoResponse, Response},
     routing::{get, post},
 };
-use hyper::server::conn::http1;
-use hyper_util::{
-    rt::{TokioIo, TokioTimer},
-    service::TowerToHyperService,
-};
 use rustix::process::geteuid;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 use tokio::net::{UnixListener, UnixStream};
 
-use super::Refusal;
+use super::{FlowsRequest, OverrideRequest, OverridesChanged, UnsetRequest, connections::Connections};
 use crate::{
-    daemon::{Handle, overrides::InterfaceLimit},
-    problem::Problem,
-    report::Report,
+    daemon::{
+        Handle, Supervisor,
+        flows::Probe,
+        overrides::Override,
+        reload::{Applied, ApplyRequest},
+    },
+    engine::Strictness,
+    explain::{Explanation, Question, explain},
+    problem::{BadInput, Problem},
+    report::{Report, RuleReport, flows::FlowsReport},
     state_dir::{StateDir, remove_if_present},
+    units::parse,
 };
 
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_CONNECTIONS: usize = 128;
+const MAX_REQUEST_BYTES: usize = 1 << 20;
+const DEFAULT_FLOW_COUNT: usize = 20;
 
 /// The caller holds the state folder's lock, so a socket that is there is a dead daemon's.
 pub fn bind(state_dir: &StateDir) -> Result<UnixListener> {
@@ -38,21 +44,21 @@ pub fn bind(state_dir: &StateDir) -> Result<UnixListener> {
 pub async fn serve(listener: UnixListener, daemon: Handle) {
     let router = Router::new()
         .route("/v1/status", get(status))
-        .route("/v1/limits", post(limit))
+        .route("/v1/flows", post(flows))
+        .route("/v1/explain", post(explain_packet))
+        .route("/v1/apply", post(apply))
+        .route("/v1/confirm", post(confirm))
+        .route("/v1/override", post(add_overrides))
+        .route("/v1/unset", post(unset))
         .route("/v1/stop", post(stop))
+        .fallback(async || (StatusCode::NOT_FOUND, Json(json!({ "error": "there is no such path" }))))
+        .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES))
         .with_state(daemon);
+    let mut connections = Connections::new(router, MAX_CONNECTIONS);
     loop {
-        match listener.accept().await {
-            Ok((stream, _)) if is_trusted(&stream) => {
-                let mut server = http1::Builder::new();
-                server.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT);
-                tokio::spawn(server.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone())));
-            }
-            Ok(_) => {}
-            Err(error) => {
-                log::warn!("cannot accept a client: {error}");
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
+        let accepted = listener.accept().await.map(|(stream, _)| stream);
+        if accepted.as_ref().map_or(true, is_trusted) {
+            connections.serve(accepted).await;
         }
     }
 }
@@ -64,16 +70,31 @@ fn is_trusted(stream: &UnixStream) -> bool {
 
 struct Failure(anyhow::Error);
 
-impl From<anyhow::Error> for Failure {
-    fn from(error: anyhow::Error) -> Self {
-        Self(error)
+impl<E: Into<anyhow::Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self(error.into())
     }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let status = if self.0.is::<Problem>() { StatusCode::BAD_REQUEST } else { StatusCode::CONFLICT };
-        (status, Json(Refusal { error: format!("{:#}", self.0) })).into_response()
+        match BadInput::of(&self.0) {
+            Some(refusal) => (StatusCode::BAD_REQUEST, Json(refusal)).into_response(),
+            None => (StatusCode::CONFLICT, Json(json!({ "error": format!("{:#}", self.0) }))).into_response(),
+        }
+    }
+}
+
+/// A JSON body, whatever content type it claims: `curl -d` claims another.
+struct Body<T>(T);
+
+impl<T: DeserializeOwned> FromRequest<Handle> for Body<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, daemon: &Handle) -> Result<Self, Failure> {
+        let refuse = |cause: String| Problem::new(cause, "send one JSON object of at most 1 MiB");
+        let bytes = Bytes::from_request(request, daemon).await.map_err(|error| refuse(error.body_text()))?;
+        Ok(Self(serde_json::from_slice(&bytes).map_err(|error| refuse(error.to_string()))?))
     }
 }
 
@@ -83,11 +104,61 @@ async fn status(State(daemon): State<Handle>) -> Answer<Report> {
     Ok(Json(daemon.with(|supervisor| supervisor.status()).await?))
 }
 
-async fn limit(State(daemon): State<Handle>, Json(limits): Json<Vec<InterfaceLimit>>) -> Answer<Report> {
-    Ok(Json(daemon.with(|supervisor| supervisor.limit(limits).and_then(|()| supervisor.status())).await?))
+async fn flows(State(daemon): State<Handle>, Body(request): Body<FlowsRequest>) -> Answer<FlowsReport> {
+    let FlowsRequest { rule, count } = request;
+    let probe = daemon.with(move |supervisor| Probe::new(supervisor.running()?, &rule)).await?;
+    Ok(Json(tokio::task::spawn_blocking(move || probe.measure(count.unwrap_or(DEFAULT_FLOW_COUNT))).await?))
 }
 
-async fn stop(State(daemon): State<Handle>) -> Json<()> {
+async fn explain_packet(State(daemon): State<Handle>, Body(question): Body<Question>) -> Answer<Explanation> {
+    let policy = daemon.with(|supervisor| Ok(supervisor.running()?.policy.clone())).await?;
+    Ok(Json(tokio::task::spawn_blocking(move || explain(&policy, &question)).await??))
+}
+
+async fn apply(State(daemon): State<Handle>, Body(request): Body<ApplyRequest>) -> Answer<Applied> {
+    Ok(Json(daemon.with(|supervisor| supervisor.apply(request)).await?))
+}
+
+async fn confirm(State(daemon): State<Handle>) -> Answer<Value> {
+    daemon.with(Supervisor::confirm).await?;
+    Ok(Json(json!({ "confirmed": true })))
+}
+
+async fn add_overrides(State(daemon): State<Handle>, Body(request): Body<OverrideRequest>) -> Answer<OverridesChanged> {
+    let duration = request.duration.as_deref().map(parse::duration).transpose()?;
+    let add = move |supervisor: &mut Supervisor| {
+        let added: Vec<_> = request.overrides.into_iter().map(|setting| Override::new(setting, duration)).collect();
+        supervisor.add_overrides(&added)?;
+        describe(supervisor, added, Vec::new())
+    };
+    Ok(Json(daemon.with(add).await?))
+}
+
+async fn unset(State(daemon): State<Handle>, Body(request): Body<UnsetRequest>) -> Answer<OverridesChanged> {
+    let UnsetRequest { target, all } = request;
+    if target.is_some() == all {
+        return Err(Problem::new("it is not clear what to unset", "give either `target` or `all`").into());
+    }
+    let remove = move |supervisor: &mut Supervisor| {
+        let goes = |entry: &Override| target.as_ref().is_none_or(|target| entry.setting.concerns(target));
+        let removed = supervisor.remove_overrides(goes, Strictness::Strict)?;
+        match &target {
+            Some(target) if removed.is_empty() => Err(anyhow!("{target:?} has no override; `sluis status` lists them")),
+            _ => describe(supervisor, Vec::new(), removed),
+        }
+    };
+    Ok(Json(daemon.with(remove).await?))
+}
+
+fn describe(supervisor: &Supervisor, added: Vec<Override>, removed: Vec<Override>) -> Result<OverridesChanged> {
+    let running = supervisor.running()?;
+    let names: Vec<_> = added.iter().chain(&removed).filter_map(|entry| entry.setting.rule_name()).collect();
+    let rules = running.policy.rules.iter().filter(|rule| names.contains(&rule.name));
+    let rules = rules.map(|rule| RuleReport::new(rule, &running.interfaces)).collect();
+    Ok(OverridesChanged { added, removed, rules, warnings: supervisor.notices() })
+}
+
+async fn stop(State(daemon): State<Handle>) -> Json<Value> {
     daemon.stop.notify_one();
-    Json(())
+    Json(json!({ "stopping": true }))
 }

@@ -1,6 +1,10 @@
 //! `sluis run`: enforces a policy and serves the control socket until it is told to stop.
 
+mod awaited;
+pub mod flows;
+mod metrics;
 pub mod overrides;
+pub mod reload;
 mod status;
 mod supervisor;
 
@@ -11,20 +15,23 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use rustix::{fs::Mode, process::umask};
-pub use supervisor::Supervisor;
+pub use supervisor::{Files, Origin, Supervisor};
 use tokio::{
-    signal::unix::{SignalKind, signal},
+    signal::unix::{Signal, SignalKind, signal},
     sync::Notify,
-    time::{MissedTickBehavior, interval},
+    time::sleep,
 };
 
+use self::reload::ApplyRequest;
 use crate::{
     control::server,
     engine::Engine,
-    kernel::system::require_privilege,
-    policy::Policy,
+    kernel::{events::Events, system::require_privilege},
     state_dir::{StateDir, remove_if_present},
+    units::print::{self, printable},
 };
+
+const DEADLINE_INTERVAL: Duration = Duration::from_millis(200);
 
 /// How the tasks of the daemon reach its state.
 #[derive(Clone)]
@@ -49,43 +56,88 @@ impl Handle {
     }
 }
 
-pub async fn run(state_dir: &StateDir, policy: Policy) -> Result<()> {
+pub async fn run(state_dir: &StateDir, files: Files) -> Result<()> {
     require_privilege()?;
     umask(Mode::RWXG | Mode::RWXO);
     let lock = state_dir.try_lock()?.with_context(|| {
         format!(
-            "a daemon already runs on {}; stop it with `sluis off`, or give another --state-dir",
+            "a daemon already runs on {}; give it the policy with `sluis apply`, or give another --state-dir",
             state_dir.path().display()
         )
     })?;
     // From here on a signal waits for the loop below, and cannot cut the start short.
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let mut hangup = signal(SignalKind::hangup())?;
+    let (hangup, mut hand_over) = (signal(SignalKind::hangup())?, signal(SignalKind::user_defined2())?);
+    let events = Events::subscribe().context("cannot listen for changes of the interfaces")?;
 
     // Clients that connect early wait until the policy is in force.
     let listener = server::bind(state_dir)?;
-    let rule_count = policy.rules.len();
-    let supervisor =
-        Supervisor::start(state_dir, &lock, policy).inspect_err(|_| drop(remove_if_present(&state_dir.socket())))?;
-    log::info!("{rule_count} rules in force");
+    let (endpoint, metrics_listeners) = metrics::Endpoint::new();
+    let supervisor = Supervisor::start(state_dir, &lock, files, endpoint)
+        .inspect_err(|_| drop(remove_if_present(&state_dir.socket())))?;
+    log::info!("{} in force", print::counted(supervisor.running()?.rules.len(), "rule"));
     let handle = Handle { supervisor: Arc::new(Mutex::new(Some(supervisor))), stop: Arc::default() };
-    tokio::spawn(server::serve(listener, handle.clone()));
 
-    let mut ticks = interval(Duration::from_secs(1));
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let work = async {
+        tokio::join!(
+            server::serve(listener, handle.clone()),
+            metrics::serve(metrics_listeners, handle.clone()),
+            repeat(&handle, async || sleep(Duration::from_secs(1)).await, Supervisor::tick),
+            repeat(&handle, async || sleep(DEADLINE_INTERVAL).await, Supervisor::meet_deadlines),
+            repeat(&handle, async || wait_for_event(&events).await, Supervisor::reconcile),
+            reload_on(hangup, &handle),
+        )
+    };
+    let leaves_limits = tokio::select! {
+        _ = work => false,
+        _ = interrupt.recv() => false,
+        _ = terminate.recv() => false,
+        () = handle.stop.notified() => false,
+        _ = hand_over.recv() => true,
+    };
+    let supervisor = handle.supervisor.lock().ok().and_then(|mut supervisor| supervisor.take());
+    remove_if_present(&state_dir.socket())?;
+    if leaves_limits {
+        // Nobody would be left to roll an unconfirmed policy back.
+        supervisor.map_or(Ok(()), |mut supervisor| supervisor.roll_back())?;
+        log::info!("leaving the limits in force for the next daemon");
+    } else {
+        drop(supervisor);
+        Engine::remove_all(state_dir, &lock)?;
+        state_dir.remove::<Origin>()?;
+        log::info!("all limits removed");
+    }
+    Ok(())
+}
+
+/// Does `chore` each time that `wait` returns. A failure that repeats is logged once.
+async fn repeat(handle: &Handle, wait: impl AsyncFn(), chore: fn(&mut Supervisor) -> Result<()>) {
+    let mut last_failure = None;
     loop {
-        tokio::select! {
-            _ = ticks.tick() => if let Err(error) = handle.with(Supervisor::tick).await {
-                log::warn!("{error:#}");
-            },
-            _ = interrupt.recv() => break,
-            _ = terminate.recv() => break,
-            _ = hangup.recv() => break,
-            () = handle.stop.notified() => break,
+        let failure = handle.with(chore).await.err().map(|error| format!("{error:#}"));
+        if let Some(words) = failure.as_ref().filter(|_| failure != last_failure) {
+            log::warn!("{}", printable(words));
+        }
+        last_failure = failure;
+        wait().await;
+    }
+}
+
+async fn wait_for_event(events: &Events) {
+    if let Err(error) = events.wait().await {
+        log::warn!("cannot read the changes of the interfaces: {error}");
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+async fn reload_on(mut hangup: Signal, handle: &Handle) {
+    while hangup.recv().await.is_some() {
+        match handle.with(|supervisor| supervisor.apply(ApplyRequest::default())).await {
+            Ok(applied) => applied.warnings.iter().for_each(|warning| log::warn!("{}", printable(warning))),
+            Err(error) => {
+                format!("{error:#}").lines().for_each(|line| log::error!("{}", printable(line)));
+                log::error!("the reload failed, so the running policy stays in force");
+            }
         }
     }
-    drop(handle.supervisor.lock().map(|mut supervisor| supervisor.take()));
-    Engine::remove_all(state_dir, &lock)?;
-    log::info!("all limits removed");
-    remove_if_present(&state_dir.socket())
 }

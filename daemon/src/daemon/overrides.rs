@@ -1,24 +1,33 @@
 //! Changes made by command, on top of the policy's files.
 
-use anyhow::Result;
+use std::{
+    fmt,
+    time::{Duration, SystemTime},
+};
+
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use sluis_core::{size::Unit, tables::Direction};
 
 use crate::{
+    kernel::system::now_ns,
     policy::{
-        Policy, Rule, Treatment,
+        Policy, Rule, ScreenedPrefix, Treatment,
         limit::{Action, Limit},
         matching::Match,
-        names, parse_interface,
+        names, parse_interface, parse_prefix,
     },
     problem::Problem,
     state_dir::Saved,
-    units::parse,
+    units::{parse, print},
 };
 
+const MAX_OVERRIDES: usize = 65_536;
+
+/// Oldest first, and at most one for each setting.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Overrides {
-    pub limits: Vec<InterfaceLimit>,
+    pub overrides: Vec<Override>,
 }
 
 impl Saved for Overrides {
@@ -26,8 +35,29 @@ impl Saved for Overrides {
     const FORMAT: u32 = 1;
 }
 
-/// What `sluis limit` sets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Override {
+    #[serde(flatten)]
+    pub setting: Setting,
+    /// On the wall clock, which also runs while the machine is off.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ends_unix_ms: Option<u64>,
+}
+
+/// Named after the command that makes it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "lowercase", deny_unknown_fields)]
+pub enum Setting {
+    Limit(InterfaceLimit),
+    Set { rule: String, cir: String },
+    Enable { rule: String },
+    Disable { rule: String },
+    Block { address: String },
+    Allow { address: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct InterfaceLimit {
     pub interface: String,
     pub direction: Direction,
@@ -36,8 +66,115 @@ pub struct InterfaceLimit {
     pub shape: bool,
 }
 
+/// What a setting decides. A later one with the same subject replaces it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Subject<'a> {
+    Limit(&'a str, Direction),
+    Rate(&'a str),
+    State(&'a str),
+    Prefix(Option<IpNet>),
+}
+
+pub fn unix_ms() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64)
+}
+
+impl Overrides {
+    pub fn insert(&mut self, new: Override) -> Result<(), Problem> {
+        let subject = new.setting.subject();
+        self.overrides.retain(|old| old.setting.subject() != subject);
+        if self.overrides.len() >= MAX_OVERRIDES {
+            return Err(Problem::new(
+                format!("there are {MAX_OVERRIDES} overrides already"),
+                "put addresses in a list",
+            ));
+        }
+        self.overrides.push(new);
+        Ok(())
+    }
+
+    /// Takes out, and returns, those that `goes` picks.
+    pub fn remove(&mut self, goes: impl Fn(&Override) -> bool) -> Vec<Override> {
+        self.overrides.extract_if(.., |entry| goes(entry)).collect()
+    }
+
+    /// The policy to enforce and, for each override, why it has no effect, if it has none. The files
+    /// may have changed under it.
+    pub fn apply_to(&self, files: &Policy) -> (Policy, Vec<Option<Problem>>) {
+        let mut policy = files.clone();
+        let mut problems = vec![None; self.overrides.len()];
+        let mut in_order: Vec<_> = self.overrides.iter().zip(&mut problems).collect();
+        // The rule of a limit can be the subject of the others.
+        in_order.sort_by_key(|(entry, _)| !matches!(entry.setting, Setting::Limit(_)));
+        in_order.into_iter().for_each(|(entry, problem)| *problem = entry.apply_to(&mut policy).err());
+        (policy, problems)
+    }
+}
+
+impl Override {
+    pub fn new(setting: Setting, duration: Option<Duration>) -> Self {
+        Self { setting, ends_unix_ms: duration.map(|duration| unix_ms() + duration.as_millis() as u64) }
+    }
+
+    pub fn time_left(&self) -> Option<Duration> {
+        self.ends_unix_ms.map(|end_ms| Duration::from_millis(end_ms.saturating_sub(unix_ms())))
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.time_left().is_some_and(|left| left.is_zero())
+    }
+
+    fn apply_to(&self, policy: &mut Policy) -> Result<(), Problem> {
+        match &self.setting {
+            // It goes last, so that it opens no way round a rule of the files.
+            Setting::Limit(limit) => policy.push_rule(limit.rule()?)?,
+            Setting::Set { rule, cir } => policy.set_cir(rule, parse::rate(cir)?)?,
+            Setting::Enable { rule } | Setting::Disable { rule } => {
+                let position = policy.position_of(rule)?;
+                policy.rules[position].enabled = matches!(self.setting, Setting::Enable { .. });
+            }
+            Setting::Block { address } | Setting::Allow { address } => policy.screened.push(ScreenedPrefix {
+                prefix: parse_prefix(address)?,
+                blocks: matches!(self.setting, Setting::Block { .. }),
+                ends_ns: self.time_left().map_or(u64::MAX, |left| now_ns().saturating_add(left.as_nanos() as u64)),
+            }),
+        }
+        Ok(())
+    }
+}
+
+impl Setting {
+    fn subject(&self) -> Subject<'_> {
+        match self {
+            Self::Limit(limit) => Subject::Limit(&limit.interface, limit.direction),
+            Self::Set { rule, .. } => Subject::Rate(rule),
+            Self::Enable { rule } | Self::Disable { rule } => Subject::State(rule),
+            Self::Block { address } | Self::Allow { address } => Subject::Prefix(parse_prefix(address).ok()),
+        }
+    }
+
+    /// The rule that it makes or changes.
+    pub fn rule_name(&self) -> Option<String> {
+        match self {
+            Self::Limit(limit) => Some(limit.rule_name()),
+            Self::Set { rule, .. } | Self::Enable { rule } | Self::Disable { rule } => Some(rule.clone()),
+            Self::Block { .. } | Self::Allow { .. } => None,
+        }
+    }
+
+    /// `target` is a rule, an address, or the interface of a limit.
+    pub fn concerns(&self, target: &str) -> bool {
+        self.rule_name().is_some_and(|name| name == target)
+            || match self.subject() {
+                Subject::Limit(interface, _) => interface == target,
+                Subject::Prefix(prefix) => prefix == parse_prefix(target).ok(),
+                Subject::Rate(_) | Subject::State(_) => false,
+            }
+    }
+}
+
 impl InterfaceLimit {
-    pub fn rule_name(&self) -> String {
+    fn rule_name(&self) -> String {
         format!("limit-{}-{}", self.interface, names::of(names::DIRECTIONS, self.direction))
     }
 
@@ -62,19 +199,29 @@ impl InterfaceLimit {
     }
 }
 
-impl Overrides {
-    /// Replaces the limit on the same interface and direction.
-    pub fn set_limit(&mut self, limit: InterfaceLimit) {
-        self.limits.retain(|other| other.rule_name() != limit.rule_name());
-        self.limits.push(limit);
+/// As the command that makes it.
+impl fmt::Display for Setting {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let words = match self {
+            Self::Limit(InterfaceLimit { interface, direction, cir, shape }) => {
+                let (direction, shape) =
+                    (names::of(names::DIRECTIONS, *direction), if *shape { " --shape" } else { "" });
+                format!("limit {interface} --{direction} {cir}{shape}")
+            }
+            Self::Set { rule, cir } => format!("set {rule} --cir {cir}"),
+            Self::Enable { rule } => format!("enable {rule}"),
+            Self::Disable { rule } => format!("disable {rule}"),
+            Self::Block { address } => format!("block {address}"),
+            Self::Allow { address } => format!("allow {address}"),
+        };
+        out.write_str(&print::printable(&words))
     }
+}
 
-    /// Limits go last, so that they open no way round a rule of the files.
-    pub fn apply_to(&self, files: &Policy) -> Result<Policy, Problem> {
-        let mut policy = files.clone();
-        for limit in &self.limits {
-            policy.push_rule(limit.rule()?)?;
-        }
-        Ok(policy)
+impl fmt::Display for Override {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}", self.setting)?;
+        self.time_left()
+            .map_or(Ok(()), |left| write!(out, ", ends in {}", print::span(left.as_secs_f64().round() as u64)))
     }
 }

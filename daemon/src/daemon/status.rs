@@ -61,6 +61,7 @@ pub fn report(engine: &Engine, rates: &Rates) -> Result<Report> {
         }
     }
     let mut report = Report::of_policy(&running.policy, &running.interfaces);
+    report.faults = running.faults.values().cloned().collect();
     report.totals = Some(running.datapath.totals()?);
     let interfaces: HashMap<_, _> = running.interfaces.iter().map(|interface| (interface.index, interface)).collect();
     for ((entry, rule), compiled) in report.rules.iter_mut().zip(&running.policy.rules).zip(&running.rules) {

@@ -2,24 +2,24 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use sluis_core::tables::Direction;
 
-use super::Engine;
+use super::{Engine, Running};
 use crate::{
     compile::{queues::Sites, runs_on, used_links},
-    interface::{Framing, Interface},
+    interface::Interface,
     kernel::{
         datapath::{DataPath, ProgramKind},
         hooks::{self, Hook, HookKind, Hooks},
     },
     policy::{IngressHook, Policy, names},
-    problem::closest,
 };
 
 pub type WantedHooks = BTreeMap<Hook, Duty>;
 
 /// What runs on a hook.
+#[derive(Clone)]
 pub struct Duty {
     pub interface: String,
     pub program: ProgramKind,
@@ -27,24 +27,17 @@ pub struct Duty {
     pub mirred_to: Option<u32>,
 }
 
-pub fn wanted_hooks(
-    policy: &Policy,
-    interfaces: &[Interface],
-    sites: &Sites,
-    tc_kind: HookKind,
-) -> Result<WantedHooks> {
+pub fn wanted_hooks(policy: &Policy, interfaces: &[Interface], sites: &Sites, tc_kind: HookKind) -> WantedHooks {
     let mut wanted = WantedHooks::new();
     for link @ (interface, direction) in used_links(policy, interfaces) {
+        // `check` refuses such a rule, but it cannot see what two globs have in common, nor an override.
+        let needs_tc = || policy.rules.iter().any(|rule| rule.obstacle_at_xdp().is_some() && runs_on(rule, link));
         let kind = match (direction, policy.options_for(&interface.name).ingress_hook) {
             (Direction::Egress, _) | (_, IngressHook::Tc) => tc_kind,
+            _ if needs_tc() => tc_kind,
             (_, IngressHook::Xdp) => HookKind::Xdp,
             (_, IngressHook::XdpGeneric) => HookKind::XdpGeneric,
         };
-        for rule in policy.rules.iter().filter(|rule| kind.is_xdp() && runs_on(rule, link)) {
-            if let Some(obstacle) = rule.obstacle_at_xdp() {
-                bail!("rule {:?} cannot run on the XDP hook of {}: {obstacle}", rule.name, interface.name);
-            }
-        }
         let site = sites.get(&(interface.index, direction));
         let mirred_to = site.filter(|site| site.uses_mirred).map(|site| site.device_index);
         let program = match direction {
@@ -62,23 +55,32 @@ pub fn wanted_hooks(
             wanted.insert(Hook { ifindex: ifb.device_index, direction: Direction::Egress, kind: tc_kind }, duty);
         }
     }
-    Ok(wanted)
-}
-
-pub fn require_interface(name: &str, interfaces: &[Interface]) -> Result<()> {
-    match interfaces.iter().find(|interface| interface.name == name) {
-        Some(found) if found.framing == Framing::Unsupported => bail!("{name} carries neither Ethernet nor plain IP"),
-        Some(_) => Ok(()),
-        None => match closest(name, interfaces.iter().map(|interface| interface.name.as_str())) {
-            Some(similar) => bail!("there is no interface {name:?}; did you mean {similar:?}?"),
-            None => bail!("there is no interface {name:?}; `ip link` lists those that there are"),
-        },
-    }
+    wanted
 }
 
 impl Engine {
     pub(super) fn hooks(&self) -> Hooks<'_> {
         Hooks { netlink: &self.netlink, pins: &self.pins, filter_handle: self.record.filter_handle }
+    }
+
+    /// An interface that is excused from XDP gets the TC hook instead, so that it is limited all the same.
+    pub(super) fn reserve_all(&mut self, next: &mut Running) -> Result<()> {
+        let mut waiting: Vec<_> = next.hooks.clone().into_iter().collect();
+        while let Some((hook, duty)) = waiting.pop() {
+            let Err(error) = self.reserve(hook, &duty, &mut next.datapath) else { continue };
+            self.excuse(next, hook.ifindex, error)?;
+            next.hooks.remove(&hook);
+            if hook.kind.is_xdp() {
+                let (hook, duty) =
+                    (Hook { kind: self.tc_kind, ..hook }, Duty { program: ProgramKind::TcIngress, ..duty });
+                next.datapath.load(duty.program)?;
+                self.record.hooks.insert(hook);
+                self.save()?;
+                next.hooks.insert(hook, duty.clone());
+                waiting.push((hook, duty));
+            }
+        }
+        Ok(())
     }
 
     /// Puts a program that passes everything on `hook`, unless we hold it. This is the step that can fail, or take

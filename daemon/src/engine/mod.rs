@@ -3,19 +3,19 @@
 mod attach;
 mod backlog;
 mod buckets;
+mod health;
 mod placement;
 mod queues;
 mod record;
 mod switch;
 
 use std::{
-    collections::BTreeMap,
-    path::PathBuf,
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
     sync::{Arc, OnceLock},
 };
 
-use anyhow::{Context, Result, ensure};
-pub use attach::require_interface;
+use anyhow::{Context, Result, anyhow, ensure};
 use sluis_core::tables::Rule;
 
 use self::{
@@ -30,7 +30,7 @@ use crate::{
     interface::Interface,
     kernel::{bpffs, datapath::DataPath, hooks::HookKind, interfaces, netlink::Netlink, system::Network},
     policy::Policy,
-    state_dir::{Lock, StateDir},
+    state_dir::{Lock, Saved, StateDir},
 };
 
 pub struct Engine {
@@ -41,6 +41,8 @@ pub struct Engine {
     has_fq: OnceLock<bool>,
     record: Record,
     running: Option<Running>,
+    /// The devices whose qdisc is no longer as `running` has it.
+    damaged_qdiscs: BTreeSet<u32>,
 }
 
 /// A policy in the kernel.
@@ -55,6 +57,18 @@ pub struct Running {
     /// In the policy's order.
     pub rules: Vec<Rule>,
     pub datapath: DataPath,
+    /// What could not be set up, by interface index.
+    pub faults: BTreeMap<u32, String>,
+    strictness: Strictness,
+}
+
+/// What becomes of a change when one interface cannot be set up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Strictness {
+    /// It fails, unless that interface was at fault before. For a change that someone asked for.
+    Strict,
+    /// The other interfaces go ahead.
+    Lenient,
 }
 
 impl Running {
@@ -73,11 +87,16 @@ impl Engine {
                 "{} holds the limits of another network namespace; give another --state-dir, or run `sluis off`",
                 state_dir.path().display()
             );
+            check_pins(&pins).map_err(|error| {
+                anyhow!("cannot adopt {}: {error:#}; use the sluis that made it, or `sluis off`", pins.display())
+            })?;
+            log::info!("adopting the limits that the last daemon left");
             return Self::new(state_dir, record);
         }
         Self::remove_all(state_dir, lock)?;
         let engine = Self::new(state_dir, Record::new(network)?)?;
         bpffs::mount(&pins)?;
+        bpffs::set_format(&pins, Record::FORMAT)?;
         Ok(engine)
     }
 
@@ -91,6 +110,7 @@ impl Engine {
             has_fq: OnceLock::new(),
             record,
             running: None,
+            damaged_qdiscs: BTreeSet::new(),
         })
     }
 
@@ -130,7 +150,25 @@ impl Engine {
         Ok(self.root(site.device_index, site.backend).statistics()?.map_or(0, |statistics| statistics.drops.into()))
     }
 
+    /// Notes the error as a fault of the interface, or else returns it.
+    fn excuse(&self, next: &mut Running, ifindex: u32, error: anyhow::Error) -> Result<()> {
+        let was_at_fault = self.running.as_ref().is_some_and(|running| running.faults.contains_key(&ifindex));
+        let has_gone = || Ok::<_, anyhow::Error>(self.interfaces()?.iter().all(|other| other.index != ifindex));
+        let is_interface = next.interfaces.iter().any(|interface| interface.index == ifindex);
+        if !(is_interface && (next.strictness == Strictness::Lenient || was_at_fault || has_gone()?)) {
+            return Err(error);
+        }
+        next.faults.entry(ifindex).or_insert(format!("{error:#}"));
+        Ok(())
+    }
+
     fn save(&self) -> Result<()> {
         self.state_dir.save(&self.record)
     }
+}
+
+fn check_pins(pins: &Path) -> Result<()> {
+    let format = bpffs::format(pins).context("it states no format")?;
+    ensure!(format == Record::FORMAT, "it has format {format}, and this sluis reads format {}", Record::FORMAT);
+    DataPath::check_pins(pins)
 }

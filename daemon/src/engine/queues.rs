@@ -14,9 +14,10 @@ use crate::{
     interface::Interface,
     kernel::{
         displaced::Displaced,
+        features::has_fq,
         hooks::HookKind,
         interfaces::{self, IFB_PREFIX},
-        qdiscs::{Root, has_fq},
+        qdiscs::Root,
     },
     policy::{Backend, Policy},
 };
@@ -24,18 +25,17 @@ use crate::{
 impl Engine {
     /// Picks a back end for each link that shapes, and makes the IFB devices that ingress needs.
     pub(super) fn choose_sites(&mut self, policy: &Policy, interfaces: &[Interface]) -> Result<Sites> {
+        let wants_fq = policy.interfaces.iter().find(|(_, options)| options.shaper == Some(Backend::Fq));
+        if let Some((pattern, _)) = wants_fq.filter(|_| !self.has_fq.get_or_init(has_fq)) {
+            bail!(r#"this kernel has no fq qdisc; remove shaper = "fq" from {}"#, pattern.as_str());
+        }
         let (mut sites, mut ifbs) = (Sites::new(), BTreeMap::new());
         for link @ (interface, direction) in used_links(policy, interfaces) {
             if !policy.rules.iter().any(|rule| rule.holds_packets() && runs_on(rule, link)) {
                 continue;
             }
-            let backend = match (policy.options_for(&interface.name).shaper, *self.has_fq.get_or_init(has_fq)) {
-                (Some(Backend::Fq), false) => {
-                    bail!(r#"this kernel has no fq qdisc; remove shaper = "fq" from {}"#, interface.name)
-                }
-                (Some(Backend::Htb), _) | (None, false) => Backend::Htb,
-                (_, true) => Backend::Fq,
-            };
+            let best = if *self.has_fq.get_or_init(has_fq) { Backend::Fq } else { Backend::Htb };
+            let backend = policy.options_for(&interface.name).shaper.unwrap_or(best);
             if direction == Direction::Ingress && !ifbs.contains_key(&backend) {
                 ifbs.insert(backend, self.ensure_ifb(backend)?);
             }
@@ -60,14 +60,18 @@ impl Engine {
     }
 
     /// Makes each device's qdisc as `next` wants it. `current` is what is known to be there.
-    pub(super) fn install_qdiscs(&mut self, next: &Running, current: &BTreeMap<u32, Qdisc>) -> Result<()> {
-        for (&ifindex, qdisc) in &next.qdiscs {
+    pub(super) fn install_qdiscs(&mut self, next: &mut Running, current: &BTreeMap<u32, Qdisc>) -> Result<()> {
+        for (ifindex, qdisc) in next.qdiscs.clone() {
             let interface = next.interfaces.iter().find(|interface| interface.index == ifindex);
             let may_replace = interface.is_none_or(|interface| next.policy.options_for(&interface.name).replace_qdisc);
             let transmit_queues = interface.map_or(1, |interface| interface.transmit_queues);
-            self.install_qdisc(ifindex, qdisc, current.get(&ifindex), may_replace, transmit_queues).with_context(
-                || format!("cannot shape on {}", interface.map_or("the IFB device", |interface| &interface.name)),
-            )?;
+            let outcome = self.install_qdisc(ifindex, &qdisc, current.get(&ifindex), may_replace, transmit_queues);
+            let device = interface.map_or("the IFB device", |interface| &interface.name);
+            // Without its qdisc a shaper still holds its rate, by what it admits.
+            if let Err(error) = outcome.with_context(|| format!("cannot shape on {device}")) {
+                self.excuse(next, ifindex, error)?;
+                next.qdiscs.remove(&ifindex);
+            }
         }
         Ok(())
     }
@@ -83,16 +87,15 @@ impl Engine {
         let backend = wanted.backend();
         let ours = self.own_root(ifindex)?;
         if ours != Some(backend) {
-            let displaced = match (ours, self.record.qdiscs.get(&ifindex)) {
-                (Some(_), Some(owned)) => owned.displaced.clone(),
-                _ => Displaced::read(&self.netlink, ifindex)?,
-            };
-            if let Some(kind) = displaced.kind().filter(|_| ours.is_none()) {
+            let found = if ours.is_none() { Displaced::read(&self.netlink, ifindex)? } else { Displaced::default() };
+            if let Some(kind) = found.kind() {
                 ensure!(
                     may_replace,
                     "someone has configured a {kind} qdisc there; remove it, or set replace-qdisc = true for the interface"
                 );
             }
+            let saved = self.record.qdiscs.get(&ifindex).filter(|_| found.kind().is_none());
+            let displaced = saved.map_or(found, |owned| owned.displaced.clone());
             self.record.qdiscs.insert(ifindex, OwnedQdisc { displaced });
             self.save()?;
         }

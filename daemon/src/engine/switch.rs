@@ -11,10 +11,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use sluis_core::tables::Rule;
+use sluis_core::tables::{RULE_IDS, Rule};
 
 use super::{
-    Engine, Running,
+    Engine, Running, Strictness,
     attach::{Duty, wanted_hooks},
     buckets,
     placement::{Inheritance, place, place_classes},
@@ -22,9 +22,9 @@ use super::{
 };
 use crate::{
     compile::{Index, Machine, compile, queues},
-    interface::Interface,
     kernel::{datapath::DataPath, hooks::Hook, system::now_ns},
     policy::Policy,
+    units::print::printable,
 };
 
 /// New rates start this long after the switch begins, by when every hook has switched.
@@ -33,9 +33,9 @@ const RATE_CHANGE_LEAD_PER_HOOK_NS: u64 = 100_000;
 
 impl Engine {
     /// On failure, what ran before runs on.
-    pub fn enforce(&mut self, policy: Arc<Policy>, interfaces: Vec<Interface>) -> Result<()> {
+    pub fn enforce(&mut self, policy: Arc<Policy>, strictness: Strictness) -> Result<()> {
         let before = self.record.clone();
-        let (mut next, inheritances) = self.build(policy, interfaces).inspect_err(|_| self.give_up(&before, None))?;
+        let (mut next, inheritances) = self.build(policy, strictness).inspect_err(|_| self.give_up(&before, None))?;
         if let Err(error) = self.prepare(&mut next, &inheritances).and_then(|()| self.switch(&mut next, &inheritances))
         {
             self.give_up(&before, Some(&next));
@@ -45,15 +45,22 @@ impl Engine {
         if let Err(error) = self.tidy_up(&next, &before, &inheritances) {
             log::warn!("cannot tidy up after a change of policy: {error:#}");
         }
+        let known = self.running.take().map(|running| running.faults).unwrap_or_default();
+        for (_, fault) in next.faults.iter().filter(|(ifindex, fault)| known.get(ifindex) != Some(fault)) {
+            log::warn!("{}", printable(fault));
+        }
+        self.damaged_qdiscs.clear();
         self.running = Some(next);
         Ok(())
     }
 
-    fn build(&mut self, policy: Arc<Policy>, interfaces: Vec<Interface>) -> Result<(Running, Vec<Inheritance>)> {
+    fn build(&mut self, policy: Arc<Policy>, strictness: Strictness) -> Result<(Running, Vec<Inheritance>)> {
+        let interfaces = self.interfaces()?;
         let sites = self.choose_sites(&policy, &interfaces)?;
-        let hooks = wanted_hooks(&policy, &interfaces, &sites, self.tc_kind)?;
-        // A long list takes a while to index, and only the interfaces may have changed.
-        let unchanged = self.running.as_ref().filter(|running| Arc::ptr_eq(&running.policy, &policy));
+        let hooks = wanted_hooks(&policy, &interfaces, &sites, self.tc_kind);
+        // A long list takes a while to index.
+        let unchanged =
+            self.running.as_ref().filter(|running| Index::serves_both(&running.policy.rules, &policy.rules));
         let index = unchanged.map_or_else(|| Arc::new(Index::new(&policy.rules)), |running| running.index.clone());
         let machine = Machine { interfaces: &interfaces, sites: &sites, seeds: self.record.seeds, now_ns: now_ns() };
         let mut compiled = compile(&policy, Index::clone(&index), &machine);
@@ -62,7 +69,11 @@ impl Engine {
         place_classes(&self.record.rules, &policy, &mut compiled.rules, &inheritances, &machine)?;
         let qdiscs = queues::qdiscs(&policy, &compiled.rules, &interfaces, &sites);
         let datapath = DataPath::new(&compiled, Some(&self.pins))?;
-        Ok((Running { policy, index, interfaces, hooks, sites, qdiscs, rules: compiled.rules, datapath }, inheritances))
+        let (rules, faults) = (compiled.rules, BTreeMap::new());
+        Ok((
+            Running { policy, index, interfaces, hooks, sites, qdiscs, rules, datapath, faults, strictness },
+            inheritances,
+        ))
     }
 
     fn prepare(&mut self, next: &mut Running, inheritances: &[Inheritance]) -> Result<()> {
@@ -78,10 +89,9 @@ impl Engine {
         }
         self.record.hooks.extend(next.hooks.keys());
         self.save()?;
-        for (&hook, duty) in &next.hooks {
-            self.reserve(hook, duty, &mut next.datapath)?;
-        }
-        let current = self.running.as_ref().map(|running| running.qdiscs.clone()).unwrap_or_default();
+        self.reserve_all(next)?;
+        let mut current = self.running.as_ref().map(|running| running.qdiscs.clone()).unwrap_or_default();
+        current.retain(|ifindex, _| !self.damaged_qdiscs.contains(ifindex));
         self.install_qdiscs(next, &current)
     }
 
@@ -100,11 +110,12 @@ impl Engine {
         continue_clocks(&mut next.rules, inheritances, now_ns() + lead_ns);
         next.datapath.write_rules(&next.rules)?;
 
-        for (&hook, duty) in &next.hooks {
-            self.point(hook, duty, &next.datapath)?;
+        for (hook, duty) in next.hooks.clone() {
+            self.point(hook, &duty, &next.datapath).or_else(|error| self.excuse(next, hook.ifindex, error))?;
         }
         for hook in leaving {
-            self.hooks().switch(hook, next.datapath.program_fd(hook.idle_program())?, None)?;
+            // It can only fail if the hook has gone meanwhile, which is as good.
+            let _ = self.hooks().switch(hook, next.datapath.program_fd(hook.idle_program())?, None);
         }
         wait_for_clocks(&next.rules);
         Ok(())
@@ -122,7 +133,11 @@ impl Engine {
             inheritance.levels_from().map_or(Ok(()), |old| self.settle_debts(running, old, rule))?;
         }
         self.save()?;
-        remove_flow_tables(&running.datapath, &before.rules, &self.record.rules);
+        // A daemon that died in the middle of a change has left tables that no record names.
+        match self.running {
+            Some(_) => remove_flow_tables(&running.datapath, buckets_ids(&before.rules), &self.record.rules)?,
+            None => remove_flow_tables(&running.datapath, 0..RULE_IDS, &self.record.rules)?,
+        }
         self.release_hooks(|hook| running.hooks.contains_key(hook))?;
         self.release_queues(&running.qdiscs)?;
         self.save()
@@ -133,7 +148,7 @@ impl Engine {
         let mut outcomes = Vec::new();
         self.record.rules = before.rules.clone();
         if let Some(failed) = failed {
-            remove_flow_tables(&failed.datapath, &failed.placements(), &before.rules);
+            outcomes.push(remove_flow_tables(&failed.datapath, buckets_ids(&failed.placements()), &before.rules));
         }
         if let Some(mut running) = self.running.take() {
             for (&hook, duty) in &running.hooks {
@@ -142,7 +157,8 @@ impl Engine {
                         .and_then(|()| self.point(hook, duty, &running.datapath)),
                 );
             }
-            outcomes.extend([self.install_qdiscs(&running, &BTreeMap::new()), self.release_queues(&running.qdiscs)]);
+            outcomes
+                .extend([self.install_qdiscs(&mut running, &BTreeMap::new()), self.release_queues(&running.qdiscs)]);
             self.running = Some(running);
         }
         outcomes.extend([self.release_hooks(|hook| before.hooks.contains(hook)), self.save()]);
@@ -152,15 +168,19 @@ impl Engine {
     }
 }
 
-/// Those of `given_up` that `kept` does not use.
-fn remove_flow_tables(datapath: &DataPath, given_up: &BTreeMap<String, Placement>, kept: &BTreeMap<String, Placement>) {
-    let kept_ids: BTreeSet<u32> = kept.values().map(|placement| placement.buckets_id).collect();
-    for placement in
-        given_up.values().filter(|placement| placement.keying.slots > 0 && !kept_ids.contains(&placement.buckets_id))
-    {
-        // A policy that failed early never made its tables.
-        let _ = datapath.remove_flow_table(placement.buckets_id);
-    }
+fn buckets_ids(placements: &BTreeMap<String, Placement>) -> BTreeSet<u32> {
+    placements.values().map(|placement| placement.buckets_id).collect()
+}
+
+/// Those at `ids` that `kept` does not use.
+fn remove_flow_tables(
+    datapath: &DataPath,
+    ids: impl IntoIterator<Item = u32>,
+    kept: &BTreeMap<String, Placement>,
+) -> Result<()> {
+    let kept_ids = buckets_ids(kept);
+    let mut unused = ids.into_iter().filter(|&id| !kept_ids.contains(&id) && datapath.has_flow_table(id));
+    unused.try_for_each(|id| datapath.remove_flow_table(id))
 }
 
 /// Makes each rule count on from the clocks of the rule whose buckets it inherits.

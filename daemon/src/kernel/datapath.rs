@@ -6,10 +6,10 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned,
-    maps::{Array, IterableMap, Map, MapData, PerCpuArray, PerCpuValues},
+    maps::{Array, IterableMap, Map, MapData, MapInfo, PerCpuArray, PerCpuValues},
     programs::{Program, ProgramError},
 };
 use aya_obj::generated::{BPF_F_INNER_MAP, BPF_F_MMAPABLE};
@@ -85,6 +85,23 @@ impl DataPath {
         Ok(datapath)
     }
 
+    /// Fails unless each shared map in `pins` is of the kind and size that these programs expect.
+    pub fn check_pins(pins: &Path) -> Result<()> {
+        let object = aya_obj::Object::parse(OBJECT)?;
+        for name in SHARED_MAPS.into_iter().filter(|name| pins.join(name).exists()) {
+            let (found, wanted) = (MapInfo::from_pin(pins.join(name))?, &object.maps[name]);
+            // An array of maps states no size for its elements.
+            let has_wanted_elements = wanted.inner().is_some() || found.value_size() == wanted.value_size();
+            ensure!(
+                found.map_type()? as u32 == wanted.map_type()
+                    && found.max_entries() == wanted.max_entries()
+                    && has_wanted_elements,
+                "its map {name} has another layout"
+            );
+        }
+        Ok(())
+    }
+
     /// Only until a program is attached: a packet could see a rule half written.
     pub fn write_rules(&self, rules: &[Rule]) -> Result<()> {
         Mapped::new(self.map("RULES")?)?.fill(rules);
@@ -139,6 +156,10 @@ impl DataPath {
     pub fn flow_table(&self, buckets_id: u32) -> Result<Mapped<Cell>> {
         let table = MapData::from_id(bpf::map_id_at(self.flow_tables()?, buckets_id)?)?;
         Ok(Mapped::new(&table)?)
+    }
+
+    pub fn has_flow_table(&self, buckets_id: u32) -> bool {
+        self.flow_tables().is_ok_and(|tables| bpf::map_id_at(tables, buckets_id).is_ok())
     }
 
     pub fn remove_flow_table(&self, buckets_id: u32) -> Result<()> {

@@ -21,6 +21,7 @@ use super::{
 
 /// Filters run in rising order of priority, and the newest of one priority runs first.
 const FIRST_PRIORITY: u16 = 1;
+const FILTER_NAME: &str = "sluis";
 const TCA_BPF_ACT: u16 = 1;
 const TCA_BPF_FD: u16 = 6;
 const TCA_BPF_NAME: u16 = 7;
@@ -77,8 +78,7 @@ pub struct Hooks<'a> {
 impl Hooks<'_> {
     pub fn is_attached(&self, hook: Hook) -> bool {
         match hook.kind {
-            HookKind::Clsact => filters(self.netlink, hook.ifindex, hook.direction)
-                .is_ok_and(|filters| filters.iter().any(|filter| filter.position == self.filter_position(hook))),
+            HookKind::Clsact => self.filter_position(hook).is_ok_and(|(_, is_there)| is_there),
             _ => Link::from_pin(&self.pin(hook)).and_then(|link| link.is_attached()).unwrap_or(false),
         }
     }
@@ -110,8 +110,8 @@ impl Hooks<'_> {
     /// Does nothing if we are not there.
     pub fn detach(&self, hook: Hook) -> Result<()> {
         if hook.kind == HookKind::Clsact {
-            if self.is_attached(hook) {
-                tc::delete(self.netlink, Object::Filter, self.filter_position(hook))?;
+            if let (position, true) = self.filter_position(hook)? {
+                tc::delete(self.netlink, Object::Filter, position)?;
             }
         } else if let Ok(link) = Link::from_pin(&self.pin(hook)) {
             link.detach()?;
@@ -124,29 +124,41 @@ impl Hooks<'_> {
         self.pins.join(format!("link-{}-{:?}-{}", hook.ifindex, hook.direction, hook.kind).to_lowercase())
     }
 
-    fn filter_position(&self, hook: Hook) -> Position {
-        Position::new(hook.ifindex, filter_parent(hook.direction), self.filter_handle).at_priority(FIRST_PRIORITY)
+    /// Where our filter belongs, and whether it is there.
+    fn filter_position(&self, hook: Hook) -> io::Result<(Position, bool)> {
+        let filters = filters(self.netlink, hook.ifindex, hook.direction)?;
+        // The older `ingress` qdisc has two names, and shows all its filters under the one last used.
+        let parent = filters.first().map_or(filter_parent(hook.direction), |filter| filter.position.parent);
+        let position = Position::new(hook.ifindex, parent, self.filter_handle).at_priority(FIRST_PRIORITY);
+        Ok((position, filters.iter().any(|filter| filter.position == position)))
     }
 
     fn put_filter(&self, hook: Hook, program: BorrowedFd, mirred_to: Option<u32>) -> Result<()> {
-        let options = Payload::default().value(TCA_BPF_FD, program.as_raw_fd()).text(TCA_BPF_NAME, "sluis");
+        let options = Payload::default().value(TCA_BPF_FD, program.as_raw_fd()).text(TCA_BPF_NAME, FILTER_NAME);
         let options = match mirred_to {
             Some(ifindex) => options.nested(TCA_BPF_ACT, &redirect_action(ifindex)),
             None => options.value(TCA_BPF_FLAGS, TCA_BPF_FLAG_ACT_DIRECT),
         };
-        let position = self.filter_position(hook);
+        let (position, _) = self.filter_position(hook)?;
         let Err(error) = tc::put(self.netlink, Object::Filter, position, "bpf", &options) else { return Ok(()) };
-        let is_rival = |filter: &tc::Found| {
-            filter.position.priority() == FIRST_PRIORITY
-                && (filter.kind != "bpf" || filter.position.info != position.info)
-        };
-        match filters(self.netlink, hook.ifindex, hook.direction)?.into_iter().find(is_rival) {
+        match filters(self.netlink, hook.ifindex, hook.direction)?.into_iter().find(holds_our_priority) {
             Some(rival) => {
                 bail!("a {} filter holds priority 1, which sluis needs to run first; move it to 2 or later", rival.kind)
             }
             None => Err(error.into()),
         }
     }
+}
+
+/// Of any instance of sluis.
+pub fn is_ours(filter: &tc::Found) -> bool {
+    filter.kind == "bpf" && filter.options().text(TCA_BPF_NAME).is_some_and(|name| name == FILTER_NAME)
+}
+
+/// Filters of one priority must be of one kind, and for one protocol.
+pub fn holds_our_priority(filter: &tc::Found) -> bool {
+    let is_like_ours = filter.kind == "bpf" && filter.position == filter.position.at_priority(FIRST_PRIORITY);
+    filter.position.priority() == FIRST_PRIORITY && !is_like_ours
 }
 
 /// A list of one action: `mirred egress redirect`.

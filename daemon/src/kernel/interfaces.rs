@@ -1,6 +1,6 @@
 //! The network interfaces of this network namespace.
 
-use std::io;
+use std::{collections::HashMap, io};
 
 use bytemuck::{Pod, Zeroable};
 
@@ -30,8 +30,29 @@ pub fn list(netlink: &Netlink) -> io::Result<Vec<Interface>> {
 }
 
 fn list_all(netlink: &Netlink) -> io::Result<Vec<Interface>> {
+    Ok(dump(netlink)?.iter().filter_map(read_interface).collect())
+}
+
+fn dump(netlink: &Netlink) -> io::Result<Vec<Payload>> {
     let request = Payload::with_header(&LinkHeader::default()).value(libc::IFLA_EXT_MASK, RTEXT_FILTER_SKIP_STATS);
-    Ok(netlink.dump(libc::RTM_GETLINK, &request)?.iter().filter_map(read_interface).collect())
+    netlink.dump(libc::RTM_GETLINK, &request)
+}
+
+/// The indexes of those that are up.
+pub fn up(netlink: &Netlink) -> io::Result<Vec<u32>> {
+    let replies = dump(netlink)?;
+    let headers = replies.iter().filter_map(Payload::split::<LinkHeader>).map(|(header, _)| header);
+    Ok(headers.filter(|header| header.flags & libc::IFF_UP as u32 != 0).map(|header| header.index).collect())
+}
+
+/// By interface index, the id of its XDP program.
+pub fn xdp_programs(netlink: &Netlink) -> io::Result<HashMap<u32, u32>> {
+    const IFLA_XDP_PROG_ID: u16 = 4;
+    let read = |reply: &Payload| {
+        let (header, attributes) = reply.split::<LinkHeader>()?;
+        Some((header.index, attributes.get(libc::IFLA_XDP)?.value(IFLA_XDP_PROG_ID)?))
+    };
+    Ok(dump(netlink)?.iter().filter_map(read).collect())
 }
 
 pub fn index_of(netlink: &Netlink, name: &str) -> io::Result<Option<u32>> {

@@ -4,6 +4,8 @@ mod bpf;
 pub mod bpffs;
 pub mod datapath;
 pub mod displaced;
+pub mod events;
+pub mod features;
 pub mod hooks;
 pub mod interfaces;
 pub mod mapped;

@@ -1,4 +1,4 @@
-//! Blocking rtnetlink requests.
+//! Blocking netlink requests.
 //!
 //! Messages stay bytes, and callers pick out the attributes that they need. So an attribute from a
 //! newer kernel can never make a whole reply unreadable.
@@ -76,7 +76,11 @@ pub struct Netlink(Socket);
 
 impl Netlink {
     pub fn connect() -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        Self::connect_to(NETLINK_ROUTE)
+    }
+
+    pub fn connect_to(protocol: isize) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         socket.set_ext_ack(true)?;
         socket.set_cap_ack(true)?;

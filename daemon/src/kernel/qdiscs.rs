@@ -1,9 +1,8 @@
 //! The qdiscs that hold shaped packets: fq, and HTB with its classes.
 
-use std::{collections::HashMap, io, thread};
+use std::{collections::HashMap, io};
 
 use bytemuck::{Pod, Zeroable};
-use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use super::{
     netlink::{Netlink, Payload},
@@ -23,23 +22,6 @@ pub const HTB_VERSION: u32 = 3;
 const TCA_STATS_QUEUE: u16 = 3;
 const LINK_LAYER_ETHERNET: u8 = 1;
 const NS_PER_TICK: u64 = 64;
-const LOOPBACK_INDEX: u32 = 1;
-
-/// Tries fq where it disturbs nothing: in a network namespace that lives for this call only.
-pub fn has_fq() -> bool {
-    let probe = || -> io::Result<()> {
-        // SAFETY: only the network namespace is unshared, and this thread ends with the probe.
-        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
-        tc::add(
-            &Netlink::connect()?,
-            Object::Qdisc,
-            Position::new(LOOPBACK_INDEX, tc::ROOT, 0),
-            "fq",
-            &Payload::default(),
-        )
-    };
-    thread::spawn(probe).join().is_ok_and(|outcome| outcome.is_ok())
-}
 
 /// The major number of our root qdisc. It differs between devices, so that a class chosen for one
 /// means nothing on the next device that the packet crosses.
@@ -127,6 +109,14 @@ impl Root<'_> {
     pub fn statistics(self) -> io::Result<Option<QueueStatistics>> {
         let root = tc::qdisc_at(self.netlink, self.ifindex, tc::ROOT)?;
         Ok(root.filter(|root| root.position.handle == self.handle(0)).as_ref().map(QueueStatistics::of))
+    }
+
+    /// Whether it stands whole among `qdiscs`, which may be those of all devices.
+    pub fn is_among(self, qdiscs: &[Found]) -> bool {
+        let mut on_device = qdiscs.iter().filter(|qdisc| qdisc.position.ifindex == self.ifindex);
+        let is_stray_queue = |qdisc: &Found| qdisc.position.parent >> 16 == self.handle(0) >> 16 && qdisc.kind != "fq";
+        on_device.clone().any(|qdisc| qdisc.position.parent == tc::ROOT && qdisc.position.handle == self.handle(0))
+            && (self.backend == Backend::Htb || !on_device.any(is_stray_queue))
     }
 
     /// Brings the device's default qdisc back.

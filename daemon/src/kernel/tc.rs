@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::netlink::{Attributes, Netlink, Payload};
 
 pub const ROOT: u32 = u32::MAX;
+/// For listing qdiscs.
+pub const ALL_DEVICES: u32 = 0;
 /// The parent of the `clsact` qdisc, and of the older `ingress` qdisc.
 pub const CLSACT: u32 = 0xffff_fff1;
 
@@ -82,7 +84,7 @@ pub fn list(netlink: &Netlink, object: Object, ifindex: u32, parent: u32) -> io:
     let read = |message: Payload| {
         let (position, attributes) = message.split::<Position>()?;
         let kind = attributes.text(libc::TCA_KIND)?;
-        (position.ifindex == ifindex).then_some(Found { position, kind, message })
+        [ALL_DEVICES, position.ifindex].contains(&ifindex).then_some(Found { position, kind, message })
     };
     Ok(replies.into_iter().filter_map(read).collect())
 }

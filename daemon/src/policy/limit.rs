@@ -1,15 +1,20 @@
 //! A rule's rates, and the bursts that follow from them.
 
-use std::{fmt, ops::RangeInclusive};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
+};
 
 use sluis_core::{
     bucket::MAX_BURST_TOKENS,
     classify::Field,
-    flows::SET_SLOTS,
+    flows::{Key, SET_SLOTS},
+    packet::protocol::has_ports,
     size::{TOKENS_PER_PACKET, Unit},
 };
 
-use super::names;
+use super::{matching::value_address, names};
 use crate::units::{Burst, Rate, scale};
 
 /// Longer than TCP's shortest retransmission timeout, 200 ms: a sender that falls silent for one
@@ -179,6 +184,32 @@ impl Per {
     pub fn slots(&self) -> u32 {
         self.max_flows.unwrap_or(DEFAULT_MAX_FLOWS).next_multiple_of(SET_SLOTS)
     }
+
+    /// One of the rule's keys, for people.
+    pub fn describe_key(&self, key: &Key) -> String {
+        let (src, dst) = (value_address(key.src.into()), value_address(key.dst.into()));
+        let (protocol, vlan, inner_vlan) = key.unpack();
+        let prefix = |address: IpAddr| match (address, self.ipv4_prefix, self.ipv6_prefix) {
+            (IpAddr::V4(_), 32, _) | (IpAddr::V6(_), _, 128) => address.to_string(),
+            (IpAddr::V4(_), length, _) | (IpAddr::V6(_), _, length) => format!("{address}/{length}"),
+        };
+        let describe = |part: &KeyPart| match part {
+            KeyPart::Src => prefix(src),
+            KeyPart::Dst if self.parts.contains(&KeyPart::Src) => format!("> {}", prefix(dst)),
+            KeyPart::Dst => prefix(dst),
+            KeyPart::Flow => describe_flow(protocol, (src, key.src_port).into(), (dst, key.dst_port).into()),
+            KeyPart::Interface => format!("ifindex {}", key.ifindex),
+            KeyPart::Vlan => format!("vlan {vlan}"),
+            KeyPart::InnerVlan => format!("inner-vlan {inner_vlan}"),
+            KeyPart::Mark => format!("mark {}", key.mark),
+        };
+        self.parts.iter().map(describe).collect::<Vec<_>>().join(" ")
+    }
+}
+
+pub fn describe_flow(protocol: u8, src: SocketAddr, dst: SocketAddr) -> String {
+    let name = names::of_value(Field::Protocol, protocol.into());
+    if has_ports(protocol) { format!("{name} {src} > {dst}") } else { format!("{name} {} > {}", src.ip(), dst.ip()) }
 }
 
 impl fmt::Display for Action {

@@ -2,9 +2,10 @@
 
 use std::{
     fmt,
+    hash::{BuildHasher, RandomState},
     net::{IpAddr, Ipv6Addr},
     ptr,
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
 use ipnet::{IpSubnets, Ipv4Subnets, Ipv6Subnets};
@@ -47,11 +48,19 @@ pub fn value_address(value: u128) -> IpAddr {
 }
 
 /// A named list, or the addresses that a rule spells out.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Debug)]
 pub struct AddressSet {
     pub list_name: Option<String>,
     /// By [`Family`].
     pub ranges: [Ranges; 2],
+    /// Stands for the ranges in a comparison: a thousand rules may name one list of a million.
+    digest: u64,
+}
+
+impl PartialEq for AddressSet {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.list_name, self.digest) == (&other.list_name, other.digest)
+    }
 }
 
 impl AddressSet {
@@ -60,7 +69,9 @@ impl AddressSet {
             let ranges = ranges.iter().filter(|(first, _)| Family::of(*first) == family);
             ranges.map(|&(first, last)| (address_value(first), address_value(last))).collect()
         };
-        Self { list_name, ranges: Family::BOTH.map(of_family) }
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let ranges = Family::BOTH.map(of_family);
+        Self { list_name, digest: HASHER.hash_one(&ranges), ranges }
     }
 
     fn describe(&self) -> Vec<String> {

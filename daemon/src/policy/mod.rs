@@ -1,6 +1,7 @@
 //! The policy: what the files say, validated, with nothing of the kernel in it yet.
 
 pub mod diagnostics;
+pub mod difference;
 pub mod limit;
 mod lint;
 pub mod matching;
@@ -8,20 +9,39 @@ pub mod names;
 pub mod ranges;
 mod read;
 
-use std::fmt;
+use std::{fmt, net::SocketAddr};
 
 use globset::{Glob, GlobMatcher};
-pub use read::{Loaded, load, parse, parse_interface};
+use ipnet::IpNet;
+pub use read::{Loaded, load, parse, parse_interface, parse_number, parse_prefix};
 use serde::{Deserialize, Serialize};
 use sluis_core::{classify::MAX_RULES, tables::Direction};
 
-use self::{limit::Limit, matching::Match};
-use crate::problem::Problem;
+use self::{
+    limit::{Limit, Marker},
+    matching::Match,
+};
+use crate::{
+    problem::{Problem, closest},
+    units::{Rate, print},
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policy {
     pub rules: Vec<Rule>,
     pub interfaces: Vec<(NamePattern, InterfaceOptions)>,
+    pub metrics: Option<SocketAddr>,
+    /// These come from overrides only.
+    pub screened: Vec<ScreenedPrefix>,
+}
+
+/// Addresses that are blocked, or else allowed, ahead of every rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ScreenedPrefix {
+    pub prefix: IpNet,
+    pub blocks: bool,
+    /// On the data path's clock.
+    pub ends_ns: u64,
 }
 
 impl Policy {
@@ -35,6 +55,41 @@ impl Policy {
         }
         self.rules.push(rule);
         Ok(())
+    }
+
+    pub fn position_of(&self, name: &str) -> Result<usize, Problem> {
+        self.rules.iter().position(|rule| rule.name == name).ok_or_else(|| {
+            let similar = closest(name, self.rules.iter().map(|rule| rule.name.as_str()));
+            let fix =
+                similar.map_or("`sluis status` lists the rules".to_owned(), |name| format!("did you mean {name:?}?"));
+            Problem::new(format!("there is no rule {name:?}"), fix)
+        })
+    }
+
+    /// A burst that was given as a time, or not at all, follows the new rate.
+    pub fn set_cir(&mut self, name: &str, cir: Rate) -> Result<(), Problem> {
+        let position = self.position_of(name)?;
+        let Treatment::Limit(limit) = &mut self.rules[position].treatment else {
+            return Err(Problem::new(format!("rule {name:?} has an action and no rate"), "change it in the policy"));
+        };
+        let refuse = |cause: &str| Err(Problem::new(cause, format!("its CIR is {}", print::rate(limit.cir))));
+        if cir.unit != limit.cir.unit {
+            return refuse("a rule cannot change between bits and packets");
+        }
+        if matches!(limit.marker, Marker::Rfc2698 { pir } if pir.tokens_per_s < cir.tokens_per_s) {
+            return refuse("this rate is above the rule's `pir`");
+        }
+        limit.cir = cir;
+        Ok(())
+    }
+
+    /// The interface names and globs of the enabled rules, each once.
+    pub fn interface_patterns(&self) -> Vec<&NamePattern> {
+        let mut patterns: Vec<_> =
+            self.rules.iter().filter(|rule| rule.enabled).flat_map(|rule| &rule.interfaces).collect();
+        patterns.sort_by_key(|pattern| pattern.as_str());
+        patterns.dedup();
+        patterns
     }
 
     /// A table that gives the exact name wins over one with a glob.

@@ -1,5 +1,7 @@
 //! What `check` and `status` tell. The JSON is these types; the text is drawn from them.
 
+pub mod flows;
+pub mod prometheus;
 mod text;
 
 use serde::{Deserialize, Serialize};
@@ -10,6 +12,7 @@ use sluis_core::{
 };
 
 use crate::{
+    daemon::overrides::Override,
     interface::{Interface, full_frame_bytes},
     kernel::hooks::HookKind,
     policy::{
@@ -26,6 +29,36 @@ pub struct Report {
     pub totals: Option<Totals>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+    /// The file or folder in force.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<String>,
+    #[serde(default)]
+    pub overrides: Vec<OverrideReport>,
+    #[serde(default)]
+    pub awaited: Vec<AwaitedReport>,
+    /// Why an interface is not set up as the policy asks.
+    #[serde(default)]
+    pub faults: Vec<String>,
+    /// While a change waits for `sluis confirm`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rollback_in_ms: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OverrideReport {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_reason: Option<String>,
+    #[serde(flatten)]
+    pub entry: Override,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AwaitedReport {
+    /// A name or a glob.
+    pub interface: String,
+    pub for_ms: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hint: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -110,7 +143,7 @@ impl Report {
 }
 
 impl RuleReport {
-    fn new(rule: &Rule, interfaces: &[Interface]) -> Self {
+    pub fn new(rule: &Rule, interfaces: &[Interface]) -> Self {
         let action = match rule.treatment {
             Treatment::Allow => Some("pass".to_owned()),
             Treatment::Deny => Some("drop".to_owned()),

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use sluis_core::counters::{RuleCounters, Tally};
 
-use super::{HookReport, LimitReport, LiveReport, Report, RuleReport, rate, tokens};
+use super::{AwaitedReport, HookReport, LimitReport, LiveReport, OverrideReport, Report, RuleReport, rate, tokens};
 use crate::{
     policy::names,
     units::print::{self, printable},
@@ -21,8 +21,40 @@ impl Display for Report {
         if let Some(totals) = self.totals {
             writeln!(out, "{:<11}{}", "unmatched", counted(totals.unmatched))?;
             writeln!(out, "{:<11}{}", "unparsable", counted(totals.unparsable))?;
+            for (label, tally) in [("blocked", totals.blocked), ("allowed", totals.allowed)] {
+                if tally.packets > 0 {
+                    writeln!(out, "{label:<11}{}", counted(tally))?;
+                }
+            }
         }
-        Ok(())
+        let notices = self.notices();
+        if !notices.is_empty() {
+            writeln!(out)?;
+        }
+        notices.iter().try_for_each(|(label, text)| writeln!(out, "{label:<11}{}", printable(text)))
+    }
+}
+
+impl Report {
+    /// What holds beside the rules, each with a label; the most pressing first.
+    pub fn notices(&self) -> Vec<(&'static str, String)> {
+        let rollback = self
+            .rollback_in_ms
+            .map(|ms| ("rollback", format!("in {} unless `sluis confirm` follows", print::span(ms.div_ceil(1000)))));
+        let faults = self.faults.iter().map(|fault| ("fault", fault.clone()));
+        let awaited = self.awaited.iter().map(|awaited| ("interface", awaited.to_string()));
+        let overrides = self.overrides.iter().map(|OverrideReport { entry, idle_reason }| match idle_reason {
+            Some(reason) => ("override", format!("{entry} (no effect: {reason})")),
+            None => ("override", entry.to_string()),
+        });
+        rollback.into_iter().chain(faults).chain(awaited).chain(overrides).collect()
+    }
+}
+
+impl Display for AwaitedReport {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        write!(out, "{} is not there, and has been awaited for {}", self.interface, print::span(self.for_ms / 1000))?;
+        self.hint.as_ref().map_or(Ok(()), |hint| write!(out, "; {hint}"))
     }
 }
 
@@ -59,6 +91,13 @@ impl Display for RuleReport {
 }
 
 impl RuleReport {
+    /// The lines of its text, but for its name.
+    pub fn description(&self) -> Vec<String> {
+        let states = [(!self.enabled).then_some("disabled"), self.observe.then_some("observing")];
+        let text = self.to_string();
+        text.lines().skip(1).map(str::trim).chain(states.into_iter().flatten()).map(str::to_owned).collect()
+    }
+
     /// The interfaces that the rule runs on, with their hooks; else those that it names.
     fn places(&self) -> String {
         const MAX_SHOWN: usize = 6;
@@ -73,7 +112,11 @@ impl RuleReport {
             let rest = places.drain(MAX_SHOWN..).count();
             places.push(format!("and {rest} more"));
         }
-        if places.is_empty() { self.interfaces.join(", ") } else { places.join(", ") }
+        match places.is_empty() {
+            true if self.live.is_some() && self.enabled => format!("{} (awaited)", self.interfaces.join(", ")),
+            true => self.interfaces.join(", "),
+            false => places.join(", "),
+        }
     }
 
     /// Each colour that the rule can give, with its action.

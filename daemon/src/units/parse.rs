@@ -1,5 +1,7 @@
 //! Reads rates, bursts and times. The usual crates ignore case, and so cannot tell `Mb` from `MB`.
 
+use std::time::Duration;
+
 use sluis_core::{
     clock::NS_PER_S,
     size::{TOKENS_PER_PACKET, Unit},
@@ -58,6 +60,15 @@ pub fn burst(text: &str) -> Result<Burst, Problem> {
 pub fn time_ns(text: &str) -> Result<u64, Problem> {
     let quantity = Quantity::split(text, r#"write a time such as "20ms" or "1.5s""#)?;
     nanoseconds(&quantity.unit).map(|ns| quantity.times(ns)).ok_or_else(|| quantity.unknown_unit())
+}
+
+/// For `--for` and `--confirm`.
+pub fn duration(text: &str) -> Result<Duration, Problem> {
+    const LONGEST: Duration = Duration::from_secs(10 * 365 * 86_400);
+    let duration = humantime::parse_duration(text.trim()).ok().filter(|time| !time.is_zero() && *time <= LONGEST);
+    duration.ok_or_else(|| {
+        Problem::new(format!("{text:?} is not a time up to ten years"), "write one such as 90s, 15m, 2h or 7d")
+    })
 }
 
 fn nanoseconds(unit: &str) -> Option<u64> {

@@ -44,6 +44,17 @@ pub fn time(ns: u64) -> String {
     format!("{} {unit}", three_digits(ns as f64 / divisor))
 }
 
+/// In its two largest units, from seconds up: `1h 59m`.
+pub fn span(seconds: u64) -> String {
+    let units = [(seconds / 86_400, "d"), (seconds / 3600 % 24, "h"), (seconds / 60 % 60, "m"), (seconds % 60, "s")];
+    let largest = units.iter().position(|(count, _)| *count > 0).unwrap_or(3);
+    units[largest..].iter().take(2).map(|(count, unit)| format!("{count}{unit}")).collect::<Vec<_>>().join(" ")
+}
+
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 fn with_prefix(value: f64) -> (f64, &'static str) {
     // Up to four digits read better plain: 8000 bit/s, not 8 kbit/s.
     [(1e12, 1e12, "T"), (1e9, 1e9, "G"), (1e6, 1e6, "M"), (1e4, 1e3, "k")]

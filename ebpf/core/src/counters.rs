@@ -48,4 +48,7 @@ pub struct Totals {
     pub unmatched: Tally,
     /// These also count under a rule or as unmatched.
     pub unparsable: Tally,
+    /// By `sluis block` and `sluis allow`. No rule sees these.
+    pub blocked: Tally,
+    pub allowed: Tally,
 }

@@ -1,4 +1,4 @@
-//! A packet's path: parse, classify, police or shape, act, count.
+//! A packet's path: parse, screen, classify, police or shape, act, count.
 
 use crate::{
     bucket::Profile,
@@ -9,6 +9,7 @@ use crate::{
     meter::Color,
     packet::{Depth, Wide},
     remark,
+    screen::{Screening, screen},
     size::{Size, Unit},
     tables::{ActionKind, Direction, Queue, Rule, RuleKind, Tables, index},
     tree,
@@ -34,22 +35,31 @@ pub enum Verdict {
 pub fn decide(tables: &impl Tables, frame: &mut impl Frame, direction: Direction) -> Verdict {
     let mut case =
         Case { size: Size::of_single_frame(frame), ifindex: frame.ifindex(), slot: SHARED_SLOT, ..Case::default() };
-    if let Some(rule) = find_rule(tables, frame, direction, &mut case)
-        && let Some(ruling) = judge(tables, rule, &mut case)
-    {
-        return act(tables, frame, rule, &case, ruling);
+    if read_packet(tables, frame, direction, &mut case).is_some() {
+        match screen(tables, &case.packet, direction) {
+            Some(Screening::Blocked) => {
+                tables.count_total(|totals| totals.blocked.count(case.size));
+                return Verdict::Drop;
+            }
+            Some(Screening::Allowed) => {
+                tables.count_total(|totals| totals.allowed.count(case.size));
+                return Verdict::Pass;
+            }
+            None => {}
+        }
+        if let Some(rule) = find_rule(tables, &mut case)
+            && let Some(ruling) = judge(tables, rule, &mut case)
+        {
+            return act(tables, frame, rule, &case, ruling);
+        }
     }
     tables.count_total(|totals| totals.unmatched.count(case.size));
     Verdict::Pass
 }
 
+/// `None` for a frame that carries no IP, or on a link that has no rules.
 #[inline(always)]
-fn find_rule<'t>(
-    tables: &'t impl Tables,
-    frame: &impl Frame,
-    direction: Direction,
-    case: &mut Case,
-) -> Option<&'t Rule> {
+fn read_packet(tables: &impl Tables, frame: &impl Frame, direction: Direction, case: &mut Case) -> Option<()> {
     let layout = tables.layout();
     let link_key = Wide::narrow(direction.link_key(case.ifindex));
     case.link_index = tree::find(tables, layout.link_root, layout.link_height, link_key)?;
@@ -61,6 +71,11 @@ fn find_rule<'t>(
     if case.packet.depth != Depth::Complete {
         tables.count_total(|totals| totals.unparsable.count(case.size));
     }
+    Some(())
+}
+
+#[inline(always)]
+fn find_rule<'t>(tables: &'t impl Tables, case: &mut Case) -> Option<&'t Rule> {
     case.rule_index = tables.classify(case)?;
     tables.rule(case.rule_index)
 }

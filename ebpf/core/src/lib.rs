@@ -24,6 +24,7 @@ pub mod packet;
 pub mod parse;
 pub mod police;
 mod remark;
+pub mod screen;
 pub mod shape;
 pub mod size;
 pub mod tables;

@@ -16,6 +16,7 @@ use crate::{
     meter::{Algorithm, Buckets, Color, Meter},
     packet::{Depth, Packet},
     police::{find_slot, police},
+    screen::Screen,
     shape::{Shaping, flow::FlowEntry, shape},
     size::Unit,
     tree::Branch,
@@ -81,6 +82,7 @@ pub trait Tables: Sized {
 pub struct Layout {
     pub seeds: Seeds,
     pub classifier: Classifier,
+    pub screen: Screen,
     /// From [`Direction::link_key`] to the index of a [`Link`].
     pub link_root: Branch,
     pub link_height: u32,

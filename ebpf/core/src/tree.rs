@@ -29,6 +29,23 @@ impl Branch {
     }
 }
 
+/// One tree for each family, so that an IPv6 packet can never pose as an IPv4 address.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct AddressTree {
+    /// For IPv4 and for IPv6.
+    pub roots: [Branch; 2],
+    pub height: u32,
+    pub padding: u32,
+}
+
+impl AddressTree {
+    #[inline(always)]
+    pub fn find(&self, tables: &impl Tables, address: Wide, is_ipv6: bool) -> Option<u32> {
+        find(tables, if is_ipv6 { self.roots[1] } else { self.roots[0] }, self.height, address)
+    }
+}
+
 /// The value of the leaf for `key`. `height` bounds the walk for the verifier.
 #[inline(always)]
 pub fn find(tables: &impl Tables, root: Branch, height: u32, key: Wide) -> Option<u32> {

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: sluis beside its peers, in one run on one machine.
 
+mod control;
 mod shaping;
 mod table;
 
@@ -22,6 +23,8 @@ pub struct Arguments {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Section {
+    /// How long a change takes to be in force
+    Control,
     /// Rate, fairness and delay beside cake, HTB with fq_codel, and TBF; on Linux 6.12 in QEMU
     Shaping,
 }
@@ -39,6 +42,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let succeeded = match section {
             // Minimal kernels have neither the peers nor netem.
             Section::Shaping => Machine::prepare(Kernel::Linux6_12)?.run(&this, &words, &sluis, Clock::Counted)?,
+            _ => root::isolated(&this, &sluis).args(words).status()?.success(),
         };
         ensure!(succeeded, "the section {} failed", name.get_name());
     }
@@ -48,6 +52,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 impl Section {
     fn measure(self) -> Result<()> {
         match self {
+            Self::Control => control::run(),
             Self::Shaping => shaping::run(),
         }
         Ok(())

@@ -1,17 +1,16 @@
-//! Fetches QEMU and kernels from Debian's archive, and unpacks them without installing anything.
-//! Installing QEMU can conflict with a `qemu-utils` from backports.
+//! QEMU and kernels from Debian's archive. They are only unpacked: installing QEMU can conflict
+//! with a `qemu-utils` from backports.
 
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::Command,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::{
-    root::{search_path, succeed},
-    tools::{is_installed, update_apt_lists},
+    root::succeed,
+    unpack::{output, tool, unpack_once},
 };
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -79,49 +78,4 @@ pub fn kernel(cache: &Path, kernel: Kernel) -> Result<Unpacked> {
 fn release_in(folder: &Path) -> Result<String> {
     let modules = fs::read_dir(folder.join("lib/modules"))?.next().context("the kernel has no modules")??;
     Ok(modules.file_name().to_string_lossy().into_owned())
-}
-
-/// `folder` appears only once it is complete.
-fn unpack_once(
-    folder: &Path,
-    packages: impl FnOnce() -> Result<Vec<String>>,
-    finish: impl FnOnce(&Path) -> Result<()>,
-) -> Result<PathBuf> {
-    if folder.exists() {
-        return Ok(folder.to_owned());
-    }
-    ensure!(
-        is_installed("apt-get"),
-        "the virtual machine is built from Debian's packages, and this machine has no apt"
-    );
-    eprintln!("Fetching Debian packages into {}.", folder.display());
-    update_apt_lists()?;
-    let cache = folder.parent().context("the cache has no parent")?;
-    fs::create_dir_all(cache)?;
-    let scratch = tempfile::tempdir_in(cache)?;
-    succeed(
-        tool("apt-get")
-            .args(["download", "-qq", "-o", "APT::Sandbox::User=root"])
-            .args(packages()?)
-            .current_dir(&scratch),
-    )?;
-    let tree = scratch.path().join("tree");
-    for package in fs::read_dir(&scratch)?.collect::<Result<Vec<_>, _>>()? {
-        succeed(tool("dpkg-deb").arg("--extract").arg(package.path()).arg(&tree))?;
-    }
-    finish(&tree)?;
-    fs::rename(tree, folder)?;
-    Ok(folder.to_owned())
-}
-
-fn tool(program: &str) -> Command {
-    let mut command = Command::new(program);
-    command.env("PATH", search_path()).env("LC_ALL", "C");
-    command
-}
-
-fn output(command: &mut Command) -> Result<String> {
-    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
-    ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
-    Ok(String::from_utf8(output.stdout)?)
 }

@@ -48,6 +48,13 @@ impl Machine {
     /// Shows the program's output as it comes, and tells whether it succeeded.
     pub fn run(&self, program: &Path, arguments: &[&str], sluis: &Path, clock: Clock) -> Result<bool> {
         let folder = tempfile::tempdir()?;
+        // Copies, so that a build on the host meanwhile does not pull them from under the guest.
+        let copies = [(program, "program"), (sluis, "sluis")].map(|(path, name)| {
+            let copy = folder.path().join(name);
+            fs::copy(path, &copy).map(|_| copy)
+        });
+        let [program, sluis] = copies;
+        let (program, sluis) = (program?, sluis?);
         let variables = [
             format!("PATH={}", search_path()),
             format!("{BINARY_VARIABLE}={}", sluis.display()),

@@ -9,7 +9,7 @@ use super::{
     value::{Context, Value},
 };
 use crate::{
-    policy::matching::AddressSet,
+    policy::matching::{AddressSet, address_value},
     problem::{Problem, closest},
 };
 
@@ -120,4 +120,18 @@ pub fn parse_addresses(text: &str) -> Result<(IpAddr, IpAddr), Problem> {
             "write one such as 192.0.2.1, 192.0.2.0/24, 2001:db8::/32 or 192.0.2.10-192.0.2.20",
         )
     })
+}
+
+/// An address or a prefix, but no other range.
+pub fn parse_prefix(text: &str) -> Result<IpNet, Problem> {
+    let refusal = || {
+        Problem::new(
+            format!("{text:?} is not an address or a prefix"),
+            "write one such as 192.0.2.1, 192.0.2.0/24 or 2001:db8::/32",
+        )
+    };
+    let (first, last) = parse_addresses(text).map_err(|_| refusal())?;
+    let host_bits = (address_value(first) ^ address_value(last)).count_ones() as u8;
+    let prefix = IpNet::new(first, IpNet::from(first).max_prefix_len() - host_bits).ok();
+    prefix.filter(|prefix| (prefix.network(), prefix.broadcast()) == (first, last)).ok_or_else(refusal)
 }

@@ -7,16 +7,16 @@ mod matching;
 mod rule;
 mod value;
 
-use std::{cell::RefCell, collections::HashMap, path::Path, sync::Arc};
+use std::{cell::RefCell, collections::HashMap, net::SocketAddr, path::Path, sync::Arc};
 
 use sluis_core::classify::MAX_RULES;
 use toml::de::DeTable;
 
-pub use self::rule::parse_interface;
 use self::{
     lists::Lists,
     value::{Context, Table},
 };
+pub use self::{lists::parse_prefix, matching::parse_number, rule::parse_interface};
 use super::{
     InterfaceOptions, NamePattern, Policy,
     diagnostics::{Diagnostics, Place, Source},
@@ -56,14 +56,14 @@ fn read_sources(sources: Vec<Source>) -> Result<Loaded, Diagnostics> {
     let roots: Vec<_> =
         contexts.iter().zip(&documents).map(|(context, entries)| Table { context, entries, span: 0..0 }).collect();
     for root in &roots {
-        root.reject_unknown_keys(&["rule", "list", "interface"], |value| {
+        root.reject_unknown_keys(&["rule", "list", "interface", "metrics"], |value| {
             (!value.toml.is_table() && !value.toml.is_array())
                 .then(|| "put a line [[rule]] above a rule's keys".to_owned())
         });
     }
     let interfaces = read_interfaces(&roots);
     let (rules, places): (Vec<_>, Vec<_>) = read_rules(&roots, &read_lists(&roots)).into_iter().unzip();
-    let policy = Policy { rules, interfaces };
+    let policy = Policy { rules, interfaces, metrics: read_metrics(&roots), screened: Vec::new() };
 
     let mut errors = errors.replace(Diagnostics::errors());
     lint::find_errors(&policy, &places, &mut errors);
@@ -114,6 +114,26 @@ fn named_tables<'a>(roots: &[Table<'a>], section: &str) -> Vec<value::Value<'a>>
         }
     }
     tables
+}
+
+/// The table `[section]`, which may stand in one file only.
+fn single_table<'a>(roots: &[Table<'a>], section: &str, known_keys: &[&str]) -> Option<Table<'a>> {
+    let mut values = roots.iter().filter_map(|root| root.get(section));
+    let first = values.next()?;
+    for other in values {
+        other.reject_key(format!("[{section}] also stands at {}", first.place()), "keep one of the two");
+    }
+    first.table(&format!("a table [{section}]"), known_keys)
+}
+
+fn read_metrics(roots: &[Table]) -> Option<SocketAddr> {
+    let listen = single_table(roots, "metrics", &["listen"])?.require("listen", r#"listen = "127.0.0.1:9641""#)?;
+    listen.parsed(|text| {
+        text.parse().ok().filter(|address: &SocketAddr| address.port() != 0).ok_or_else(|| {
+            let fix = r#"write "127.0.0.1:9641", or "[::]:9641" for every address"#;
+            Problem::new(format!("{text:?} is not an IP address with a port"), fix)
+        })
+    })
 }
 
 fn read_lists(roots: &[Table]) -> Lists {

@@ -1,0 +1,115 @@
+//! `sluis apply`, `sluis confirm` and SIGHUP.
+
+use std::{
+    fmt,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::supervisor::{Files, Origin, Supervisor};
+use crate::{
+    engine::Strictness,
+    policy::{self, Loaded, difference},
+    problem::Problem,
+    units::{parse, print},
+};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ApplyRequest {
+    /// Without it, the files that were read last.
+    pub path: Option<PathBuf>,
+    pub dry_run: bool,
+    /// How long it may stay unconfirmed, such as `60s`.
+    pub confirm: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Applied {
+    /// False for a dry run, and if nothing differs.
+    pub applied: bool,
+    pub changes: Vec<difference::Change>,
+    pub warnings: Vec<String>,
+    pub rollback_in_ms: Option<u64>,
+}
+
+/// The last policy that needs no confirmation, and when it comes back.
+pub struct Rollback {
+    files: Files,
+    pub deadline: Instant,
+}
+
+impl Rollback {
+    pub fn time_left_ms(&self) -> u64 {
+        self.deadline.saturating_duration_since(Instant::now()).as_millis() as u64
+    }
+}
+
+impl Supervisor {
+    pub fn apply(&mut self, request: ApplyRequest) -> Result<Applied> {
+        let confirm_within = request.confirm.as_deref().map(parse::duration).transpose()?;
+        let path = request.path.or(self.files.origin.path.clone());
+        let path = path.context("this daemon has no policy file yet; give it one with `sluis apply POLICY`")?;
+        // Reading a pipe would wait for ever.
+        if !path.is_absolute() || path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) {
+            let cause = format!("the daemon cannot read {}", path.display());
+            return Err(Problem::new(cause, "give the whole path of a file or a folder").into());
+        }
+        let Loaded { policy, warnings } = policy::load(&path)?;
+        let changes = difference::between(&self.files.policy, &policy, &self.running()?.interfaces);
+        let mut warnings = warnings.lines();
+        let applied = !request.dry_run && !changes.is_empty();
+        if !request.dry_run {
+            let (earlier, origin) = (self.files.clone(), Origin { path: Some(path) });
+            if applied || origin != earlier.origin {
+                self.enforce(Files { origin, policy: Arc::new(policy) }, self.overrides.clone(), Strictness::Strict)?;
+            }
+            // A change without `confirm` confirms those before it.
+            let target = self.rollback.take().map(|rollback| rollback.files).or(applied.then_some(earlier));
+            self.rollback =
+                target.zip(confirm_within).map(|(files, time)| Rollback { files, deadline: Instant::now() + time });
+            match changes.len() {
+                0 => log::info!("the policy is unchanged"),
+                count => log::info!("a new policy is in force, with {}", print::counted(count, "change")),
+            }
+            warnings.extend(self.notices());
+        }
+        Ok(Applied { applied, changes, warnings, rollback_in_ms: self.rollback.as_ref().map(Rollback::time_left_ms) })
+    }
+
+    pub fn confirm(&mut self) -> Result<()> {
+        self.rollback.take().context("no change waits for confirmation; if one did, it has been rolled back")?;
+        log::info!("the policy is confirmed");
+        Ok(())
+    }
+
+    /// Does nothing unless a change waits for confirmation.
+    pub fn roll_back(&mut self) -> Result<()> {
+        let Some(rollback) = &mut self.rollback else { return Ok(()) };
+        // For the next attempt, if this one fails.
+        rollback.deadline = Instant::now() + Duration::from_secs(1);
+        let files = rollback.files.clone();
+        self.enforce(files, self.overrides.clone(), Strictness::Lenient).context("cannot roll the policy back")?;
+        self.rollback = None;
+        log::warn!("the new policy was not confirmed, and has been rolled back");
+        Ok(())
+    }
+}
+
+impl fmt::Display for Applied {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.changes.iter().try_for_each(|change| write!(out, "{change}"))?;
+        match (self.changes.len(), self.applied) {
+            (0, _) => writeln!(out, "the policy is unchanged")?,
+            (count, true) => writeln!(out, "{} applied", print::counted(count, "change"))?,
+            (count, false) => writeln!(out, "{}; dry run, so nothing was applied", print::counted(count, "change"))?,
+        }
+        self.rollback_in_ms.map_or(Ok(()), |ms| {
+            write!(out, "rolling back in {} unless `sluis confirm` follows", print::span(ms.div_ceil(1000)))
+        })
+    }
+}

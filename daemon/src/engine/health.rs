@@ -1,0 +1,74 @@
+//! Notices when the kernel no longer is as the running policy left it.
+
+use anyhow::Result;
+
+use super::Engine;
+use crate::{
+    compile::queues::Qdisc,
+    interface::Interface,
+    kernel::{
+        hooks::HookKind,
+        interfaces,
+        tc::{self, Object},
+    },
+    policy::names,
+};
+
+impl Engine {
+    /// Whether a BPF link of ours has been detached. Netlink tells nothing of that.
+    pub fn has_lost_link(&self) -> Result<bool> {
+        let mut links = self.running()?.hooks.keys().filter(|hook| hook.kind != HookKind::Clsact);
+        Ok(links.any(|&hook| !self.hooks().is_attached(hook)))
+    }
+
+    /// What has changed behind our back, in words. Enforcing the policy again mends it.
+    pub fn survey(&mut self) -> Result<Vec<String>> {
+        let (running, interfaces) = (self.running()?, self.interfaces()?);
+        let patterns = running.policy.interface_patterns();
+        let is_ours = |interface: &Interface| patterns.iter().any(|pattern| pattern.matches(&interface.name));
+        let mut findings = interface_changes(&running.interfaces, &interfaces, is_ours);
+
+        let has_gone = |ifindex| find(&running.interfaces, ifindex).is_some() && find(&interfaces, ifindex).is_none();
+        for (hook, duty) in &running.hooks {
+            if !self.hooks().is_attached(*hook) && !has_gone(hook.ifindex) {
+                let direction = names::of(names::DIRECTIONS, hook.direction);
+                findings.push(format!("our program on {} ({direction}) was removed; putting it back", duty.interface));
+            }
+        }
+        if running.qdiscs.is_empty() {
+            return Ok(findings);
+        }
+        let (qdiscs, up) =
+            (tc::list(&self.netlink, Object::Qdisc, tc::ALL_DEVICES, 0)?, interfaces::up(&self.netlink)?);
+        let mut damaged = Vec::new();
+        for (&ifindex, qdisc) in running.qdiscs.iter().filter(|(ifindex, _)| !has_gone(**ifindex)) {
+            let (root, interface) = (self.root(ifindex, qdisc.backend()), find(&running.interfaces, ifindex));
+            let has_classes = || match qdisc {
+                Qdisc::Fq(_) => Ok(true),
+                Qdisc::Htb(wanted) => root.classes().map(|found| wanted.keys().all(|minor| found.contains_key(minor))),
+            };
+            if !(root.is_among(&qdiscs) && has_classes()? && (interface.is_some() || up.contains(&ifindex))) {
+                let device = interface.map_or("the IFB device", |interface| &interface.name);
+                findings.push(format!("our qdisc on {device} was removed; putting it back"));
+                damaged.push(ifindex);
+            }
+        }
+        self.damaged_qdiscs.extend(damaged);
+        Ok(findings)
+    }
+}
+
+fn find(interfaces: &[Interface], ifindex: u32) -> Option<&Interface> {
+    interfaces.iter().find(|interface| interface.index == ifindex)
+}
+
+fn interface_changes(before: &[Interface], now: &[Interface], matters: impl Fn(&Interface) -> bool) -> Vec<String> {
+    let gone = before.iter().filter(|old| matters(old) && find(now, old.index).is_none());
+    let describe = |new: &Interface| match find(before, new.index) {
+        Some(old) if old == new || !(matters(old) || matters(new)) => None,
+        Some(old) if old.name != new.name => Some(format!("{} is now called {}", old.name, new.name)),
+        Some(_) => Some(format!("{} has changed; its MTU is {}", new.name, new.mtu_bytes)),
+        None => matters(new).then(|| format!("{} has appeared", new.name)),
+    };
+    gone.map(|old| format!("{} has gone", old.name)).chain(now.iter().filter_map(describe)).collect()
+}

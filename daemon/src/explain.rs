@@ -1,0 +1,221 @@
+//! `sluis explain`. The data path itself names the rule; the reasons come from the policy.
+
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
+
+use serde::{Deserialize, Serialize};
+use sluis_core::{
+    classify::Field,
+    frame::Frame,
+    packet::{ABSENT, Depth, Packet, Wide, protocol},
+    tables::Direction,
+};
+
+use crate::{
+    interface::Interface,
+    policy::{
+        Policy, Rule,
+        limit::describe_flow,
+        matching::{Family, Match, address_value, value_address},
+        names, parse_number,
+    },
+    problem::Problem,
+    report::RuleReport,
+    simulation::{Place, Simulation},
+    units::print::printable,
+};
+
+const IFINDEX: u32 = 1;
+
+/// A packet, in the words of `match`.
+#[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Question {
+    #[command(flatten)]
+    #[serde(flatten)]
+    place: Place,
+    #[arg(long, value_name = "ADDRESS")]
+    src: Option<IpAddr>,
+    #[arg(long, value_name = "ADDRESS")]
+    dst: Option<IpAddr>,
+    /// A name or a number; tcp if left out
+    #[arg(long)]
+    protocol: Option<String>,
+    #[arg(long, value_name = "PORT")]
+    src_port: Option<u16>,
+    #[arg(long, value_name = "PORT")]
+    dst_port: Option<u16>,
+    /// A name or a number
+    #[arg(long)]
+    dscp: Option<String>,
+    #[arg(long, value_name = "ID")]
+    vlan: Option<u16>,
+    #[arg(long, value_name = "ID", requires = "vlan")]
+    inner_vlan: Option<u16>,
+    #[arg(long)]
+    mark: Option<String>,
+    /// It opens a TCP connection
+    #[arg(long)]
+    syn: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    /// With what was left out filled in.
+    pub packet: String,
+    /// The rules before the one that takes it.
+    pub skipped: Vec<Skipped>,
+    pub outcome: Outcome,
+    pub rule: Option<RuleReport>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Skipped {
+    pub rule: String,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Rule,
+    Unmatched,
+    Blocked,
+    Allowed,
+}
+
+pub fn explain(policy: &Policy, question: &Question) -> Result<Explanation, Problem> {
+    let ((name, direction), packet) = (question.place.resolve(policy)?, question.packet()?);
+    let interfaces = [Interface::ethernet(IFINDEX, &name)];
+    let simulation = Simulation::new(policy, &interfaces);
+    simulation.decide(&mut Described(packet), direction, 0);
+
+    let (taker, totals) = (simulation.last_match().map(|(position, _)| position), simulation.totals());
+    let (outcome, passed_over) = match taker {
+        Some(position) => (Outcome::Rule, &policy.rules[..position]),
+        None if totals.blocked.packets > 0 => (Outcome::Blocked, &[][..]),
+        None if totals.allowed.packets > 0 => (Outcome::Allowed, &[][..]),
+        None => (Outcome::Unmatched, &policy.rules[..]),
+    };
+    let skip = |rule: &Rule| Skipped { rule: rule.name.clone(), reason: reason(rule, &name, direction, &packet) };
+    let end = |address: Wide, port: u32| (value_address(address.into()), port as u16).into();
+    let flow = describe_flow(packet.protocol, end(packet.src, packet.src_port), end(packet.dst, packet.dst_port));
+    Ok(Explanation {
+        packet: format!("{flow} on {name} {}", names::of(names::DIRECTIONS, direction)),
+        skipped: passed_over.iter().map(skip).collect(),
+        outcome,
+        rule: taker.map(|position| RuleReport::new(&policy.rules[position], &interfaces)),
+    })
+}
+
+fn reason(rule: &Rule, interface: &str, direction: Direction, packet: &Packet) -> String {
+    if !rule.enabled {
+        return "it is disabled".to_owned();
+    }
+    if !rule.covers_interface(interface) {
+        return format!("it is not on {interface}");
+    }
+    if rule.direction != direction {
+        return format!("it is for {}", names::of(names::DIRECTIONS, rule.direction));
+    }
+    let family = if packet.is_ipv6 { Family::Ipv6 } else { Family::Ipv4 };
+    let wrong_family = rule.matcher.family.filter(|&only| only != family);
+    let wrong_family = wrong_family.map(|only| format!("ip-version is {}, not {}", family.version(), only.version()));
+    let mismatches = Field::ALL.into_iter().filter_map(|field| mismatch(&rule.matcher, field, family, packet));
+    wrong_family.into_iter().chain(mismatches).collect::<Vec<_>>().join("; ")
+}
+
+fn mismatch(matcher: &Match, field: Field, family: Family, packet: &Packet) -> Option<String> {
+    let fields: &[Field] = if field == Field::Port { &[Field::SrcPort, Field::DstPort] } else { &[field] };
+    let values = || fields.iter().map(|field| u128::from(field.value(packet)));
+    if values().any(|value| matcher.sets(field, family).any(|set| set.contains(value))) {
+        return None;
+    }
+    let word = |value| match field {
+        Field::Src | Field::Dst => value_address(value).to_string(),
+        Field::Mark => value.to_string(),
+        _ if value == ABSENT.into() => "absent".to_owned(),
+        _ => names::of_value(field, value),
+    };
+    let mut found: Vec<_> = values().map(word).collect();
+    found.dedup();
+    Some(format!("{} is {}, not {}", Match::key_name(field), found.join(" or "), matcher.describe(field)?))
+}
+
+impl Question {
+    fn packet(&self) -> Result<Packet, Problem> {
+        let given = [self.src, self.dst].map(|address| address.map(|address| address.to_canonical()));
+        let is_ipv6 = given.iter().flatten().any(IpAddr::is_ipv6);
+        let [src, dst] = given.map(|address| {
+            address.unwrap_or(if is_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() })
+        });
+        if src.is_ipv6() != dst.is_ipv6() {
+            return Err(Problem::new("one address is IPv4 and the other IPv6", "give two of one family"));
+        }
+        let number =
+            |field, text: &Option<String>, default| text.as_ref().map_or(Ok(default), |text| parse_number(field, text));
+        let protocol = number(Field::Protocol, &self.protocol, protocol::TCP.into())? as u8;
+        let port = |port: Option<u16>| if protocol::has_ports(protocol) { port.unwrap_or(0).into() } else { ABSENT };
+        Ok(Packet {
+            src: address_value(src).into(),
+            dst: address_value(dst).into(),
+            src_port: port(self.src_port),
+            dst_port: port(self.dst_port),
+            vlan: self.vlan.map_or(ABSENT, u32::from),
+            inner_vlan: self.inner_vlan.map_or(ABSENT, u32::from),
+            mark: number(Field::Mark, &self.mark, 0)?,
+            depth: Depth::Complete,
+            is_ipv6,
+            traffic_class: (number(Field::Dscp, &self.dscp, 0)? as u8) << 2,
+            protocol,
+            opens_connection: self.syn && protocol == protocol::TCP,
+            ..Packet::default()
+        })
+    }
+}
+
+/// A frame that has no bytes, and parses as the packet.
+struct Described(Packet);
+
+impl Frame for Described {
+    fn parse(&self, _has_ethernet_header: bool, packet: &mut Packet) -> bool {
+        *packet = self.0;
+        true
+    }
+
+    fn ifindex(&self) -> u32 {
+        IFINDEX
+    }
+
+    fn length_bytes(&self) -> u32 {
+        0
+    }
+
+    fn read<const N: usize>(&self, _offset: u32) -> Option<[u8; N]> {
+        None
+    }
+
+    fn write(&mut self, _offset: u32, _bytes: [u8; 2]) -> bool {
+        false
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(out, "packet {}\n", printable(&self.packet))?;
+        for Skipped { rule, reason } in &self.skipped {
+            writeln!(out, "{}", printable(&format!("not rule {rule}: {reason}")))?;
+        }
+        if !self.skipped.is_empty() {
+            writeln!(out)?;
+        }
+        match (&self.rule, self.outcome) {
+            (Some(rule), _) => write!(out, "taken by {rule}"),
+            (None, Outcome::Blocked) => out.write_str("dropped ahead of every rule, by `sluis block`"),
+            (None, Outcome::Allowed) => out.write_str("passed ahead of every rule, by `sluis allow`"),
+            (None, _) => out.write_str("no rule takes it, so it passes"),
+        }
+    }
+}

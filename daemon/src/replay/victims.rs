@@ -1,0 +1,57 @@
+//! Who would have lost packets.
+
+use std::{cmp::Reverse, collections::HashMap};
+
+use serde::Serialize;
+use sluis_core::{counters::Tally, flows::Key, hash::KEY_WORDS, packet::Packet};
+
+use crate::{
+    policy::{Policy, matching::value_address},
+    simulation::Simulation,
+};
+
+const SHOWN_PER_RULE: usize = 10;
+/// Past this many keys the lighter half is forgotten, so that a flood from forged sources takes bounded memory.
+const MAX_KEYS: usize = 1 << 19;
+
+#[derive(Debug, Serialize)]
+pub struct Victim {
+    pub rule: String,
+    /// The rule's own key; the source address if it has no `per`.
+    pub key: String,
+    #[serde(flatten)]
+    pub dropped: Tally,
+}
+
+/// By the rule's position and the key.
+#[derive(Default)]
+pub struct Victims(HashMap<(usize, [u64; KEY_WORDS]), Tally>);
+
+impl Victims {
+    pub fn add(&mut self, simulation: &Simulation, position: usize, packet: &Packet, lost: Tally) {
+        if self.0.len() >= MAX_KEYS {
+            let mut weights: Vec<_> = self.0.values().map(|tally| tally.bytes).collect();
+            let median = *weights.select_nth_unstable(MAX_KEYS / 2).1;
+            self.0.retain(|_, tally| tally.bytes > median);
+        }
+        let keying = &simulation.compiled.rules[position].keying;
+        let by_source = || bytemuck::cast(Key { src: packet.src, ..Key::default() });
+        let tally =
+            self.0.entry((position, if keying.slots > 0 { keying.key(packet, 1) } else { by_source() })).or_default();
+        (tally.packets, tally.bytes) = (tally.packets + lost.packets, tally.bytes + lost.bytes);
+    }
+
+    /// In the order of the rules, and then of the bytes lost.
+    pub fn worst(self, policy: &Policy) -> Vec<Victim> {
+        let mut all: Vec<_> = self.0.into_iter().collect();
+        all.sort_unstable_by_key(|&((position, key), tally)| (position, Reverse(tally.bytes), key));
+        let victim = |&((position, key), dropped): &((usize, [u64; KEY_WORDS]), Tally)| {
+            let (rule, key) = (&policy.rules[position], bytemuck::cast::<_, Key>(key));
+            let per = rule.limit().and_then(|limit| limit.per.as_ref());
+            let key = per.map_or_else(|| value_address(key.src.into()).to_string(), |per| per.describe_key(&key));
+            Victim { rule: rule.name.clone(), key, dropped }
+        };
+        let by_rule = all.chunk_by(|one, other| one.0.0 == other.0.0);
+        by_rule.flat_map(|of_rule| of_rule.iter().take(SHOWN_PER_RULE)).map(victim).collect()
+    }
+}

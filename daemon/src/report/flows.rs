@@ -1,0 +1,76 @@
+//! What `sluis flows` tells.
+
+use std::fmt::{self, Display, Formatter};
+
+use serde::{Deserialize, Serialize};
+use sluis_core::size::{TOKENS_PER_PACKET, Unit};
+
+use crate::units::print::{self, printable};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FlowsReport {
+    pub rule: String,
+    /// The rule's only bucket or, with `per`, the one for keys that find no slot.
+    pub shared: Level,
+    /// How many keys hold a slot; `None` without `per`.
+    pub keys: Option<u64>,
+    /// Heaviest first.
+    pub flows: Vec<FlowReport>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FlowReport {
+    pub key: String,
+    pub offered_bps: u64,
+    /// Offered since the key took its slot.
+    pub bytes: u64,
+    #[serde(flatten)]
+    pub level: Level,
+}
+
+/// What a committed bucket holds. A debt is negative.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Level {
+    pub level_bits: Option<i64>,
+    pub level_packets: Option<f64>,
+    /// Of Bc, from 0 to 1.
+    pub fullness: f64,
+}
+
+impl Level {
+    pub fn new(unit: Unit, tokens: i64, burst_tokens: i64) -> Self {
+        Self {
+            level_bits: (unit == Unit::Bits).then_some(tokens),
+            level_packets: (unit == Unit::Packets).then_some(tokens as f64 / TOKENS_PER_PACKET as f64),
+            fullness: if tokens >= burst_tokens { 1.0 } else { (tokens as f64 / burst_tokens as f64).max(0.0) },
+        }
+    }
+}
+
+impl Display for Level {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        let (amount, unit) =
+            self.level_bits.map_or((self.level_packets.unwrap_or(0.0), "pkt"), |bits| (bits as f64, "bit"));
+        let text = print::rounded(amount.abs(), unit);
+        out.pad(&if amount < 0.0 { format!("owes {text}") } else { format!("{text} ({:.0}%)", 100.0 * self.fullness) })
+    }
+}
+
+impl Display for FlowsReport {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        let name = printable(&self.rule);
+        let Some(keys) = self.keys else { return write!(out, "rule {name} has one bucket: {}", self.shared) };
+        writeln!(out, "rule {name}: the heaviest {} of {}", self.flows.len(), print::counted(keys as usize, "key"))?;
+        let width = self.flows.iter().map(|flow| flow.key.len()).max().unwrap_or(0).max(10);
+        writeln!(out, "{:<width$}  {:>12}  {:>9}  {:>17}", "key", "offered", "in all", "bucket")?;
+        for FlowReport { key, offered_bps, bytes, level } in &self.flows {
+            let (offered, bytes) = (print::rounded(*offered_bps as f64, "bit/s"), print::rounded(*bytes as f64, "B"));
+            writeln!(out, "{key:<width$}  {offered:>12}  {bytes:>9}  {level:>17}")?;
+        }
+        if self.shared.fullness < 1.0 {
+            writeln!(out, "{:<width$}  {:>42}", "(overflow)", self.shared)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! A [`Report`] in the text format of Prometheus. No label names a flow, so the series are few.
+
+use std::fmt::Write;
+
+use sluis_core::counters::{RuleCounters, Tally};
+
+use super::{LimitReport, LiveReport, Report, RuleReport};
+
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+type Labels<'a> = Vec<(&'static str, &'a str)>;
+
+#[derive(Default)]
+struct Exposition(String);
+
+pub fn render(report: &Report) -> String {
+    let mut out = Exposition::default();
+    let counted = || report.rules.iter().filter_map(|rule| Some((rule.name.as_str(), rule.counters?)));
+    let by_color = counted().flat_map(|(name, counters)| {
+        let colors = [("conform", counters.conform), ("exceed", counters.exceed), ("violate", counters.violate)];
+        colors.map(|(color, tally)| (vec![("rule", name), ("color", color)], tally))
+    });
+    out.tallies("rule", "that a rule took, by color", by_color);
+    let tallies: [(_, _, fn(RuleCounters) -> Tally); _] = [
+        ("rule_dropped", "that a rule dropped", |counters| counters.dropped),
+        ("rule_spared", "that an observing rule would have dropped", |counters| counters.spared),
+        ("rule_overflow", "whose key found no slot in the flow table", |counters| counters.overflow),
+        ("rule_ecn_marked", "marked Congestion Experienced", |counters| counters.ecn_marked),
+        ("rule_delayed", "that waited in a shaper", |counters| counters.delayed),
+    ];
+    for (name, help, tally) in tallies {
+        out.tallies(name, help, counted().map(|(rule, counters)| (vec![("rule", rule)], tally(counters))));
+    }
+    for (name, help, tally) in report.totals.iter().flat_map(|totals| {
+        [
+            ("unmatched", "that no rule took", totals.unmatched),
+            ("unparsable", "with a header that could not be read", totals.unparsable),
+            ("blocked", "dropped by a block", totals.blocked),
+            ("allowed", "let past the rules by an allow", totals.allowed),
+        ]
+    }) {
+        out.tallies(name, help, [(vec![], tally)]);
+    }
+
+    let mut for_rules = |name, help, value: &dyn Fn(&RuleReport) -> Option<f64>| {
+        out.family(
+            name,
+            help,
+            report.rules.iter().filter_map(|rule| Some((vec![("rule", &*rule.name)], value(rule)?))),
+        );
+    };
+    let limit = |value: fn(&LimitReport) -> Option<f64>| move |rule: &RuleReport| value(rule.limit.as_ref()?);
+    let live =
+        |value: fn(&LiveReport) -> Option<u64>| move |rule: &RuleReport| Some(value(rule.live.as_ref()?)? as f64);
+    for_rules("rule_enabled", "1 unless the rule is switched off", &|rule| Some(u8::from(rule.enabled).into()));
+    for_rules("rule_cir_bytes_per_second", "The committed rate", &limit(|limit| Some(limit.cir_bps? as f64 / 8.0)));
+    for_rules("rule_cir_packets_per_second", "The committed packet rate", &limit(|limit| limit.cir_pps));
+    for_rules("rule_max_flows", "The slots of the flow table", &limit(|limit| limit.max_flows.map(f64::from)));
+    for_rules("rule_active_flows", "Keys that were busy in the last 5 s", &live(|live| live.active_flows));
+    for_rules("rule_interfaces", "The interfaces that the rule runs on", &live(|live| Some(live.hooks.len() as u64)));
+    for_rules(
+        "rule_qdisc_dropped_packets_total",
+        "Drops by the qdisc of a shaper",
+        &live(|live| live.qdisc_dropped_packets),
+    );
+    for_rules("rule_delay_seconds_total", "The sum of the waits of delayed packets", &|rule| {
+        Some(rule.counters?.delay_ns as f64 / 1e9)
+    });
+
+    for (name, help, count) in [
+        ("overrides", "Overrides on top of the policy", report.overrides.len()),
+        ("awaited_interfaces", "Interfaces that the policy names and that are not there", report.awaited.len()),
+        ("faulty_interfaces", "Interfaces that could not be set up as the policy asks", report.faults.len()),
+    ] {
+        out.family(name, help, [(vec![], count)]);
+    }
+    out.family("build_info", "The version of the daemon", [(vec![("version", env!("CARGO_PKG_VERSION"))], 1)]);
+    out.0
+}
+
+impl Exposition {
+    fn tallies<'a>(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels<'a>, Tally)>) {
+        let samples: Vec<_> = samples.into_iter().collect();
+        let each = |count: fn(&Tally) -> u64| samples.iter().map(move |(labels, tally)| (labels.clone(), count(tally)));
+        self.family(&format!("{name}_packets_total"), &format!("Packets {help}"), each(|tally| tally.packets));
+        self.family(&format!("{name}_bytes_total"), &format!("Bytes of the packets {help}"), each(|tally| tally.bytes));
+    }
+
+    /// A name that ends in `_total` makes a counter, and any other a gauge.
+    fn family<'a>(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels<'a>, impl ToString)>) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let _ = writeln!(self.0, "# HELP sluis_{name} {help}.\n# TYPE sluis_{name} {kind}");
+        for (labels, value) in samples {
+            let escaped = |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+            let pairs: Vec<_> = labels.iter().map(|(label, text)| format!("{label}=\"{}\"", escaped(text))).collect();
+            let labels = if pairs.is_empty() { String::new() } else { format!("{{{}}}", pairs.join(",")) };
+            let _ = writeln!(self.0, "sluis_{name}{labels} {}", value.to_string());
+        }
+    }
+}

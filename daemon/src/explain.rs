@@ -22,7 +22,7 @@ use crate::{
         names, parse_number,
     },
     problem::Problem,
-    report::RuleReport,
+    report::{Report, RuleReport, subscribers::Identity},
     simulation::{Place, Simulation},
     units::print::printable,
 };
@@ -36,6 +36,9 @@ pub struct Question {
     #[command(flatten)]
     #[serde(flatten)]
     place: Place,
+    /// An id or an address: a packet to or from this subscriber
+    #[arg(long, value_name = "WHO")]
+    subscriber: Option<String>,
     #[arg(long, value_name = "ADDRESS")]
     src: Option<IpAddr>,
     #[arg(long, value_name = "ADDRESS")]
@@ -68,7 +71,9 @@ pub struct Explanation {
     /// The rules before the one that takes it.
     pub skipped: Vec<Skipped>,
     pub outcome: Outcome,
+    /// The rule that takes it, or the plan of its subscriber.
     pub rule: Option<RuleReport>,
+    pub subscriber: Option<Identity>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -81,19 +86,24 @@ pub struct Skipped {
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
     Rule,
+    Subscriber,
     Unmatched,
     Blocked,
     Allowed,
 }
 
 pub fn explain(policy: &Policy, question: &Question) -> Result<Explanation, Problem> {
+    let question = question.with_subscriber(policy)?;
     let ((name, direction), packet) = (question.place.resolve(policy)?, question.packet()?);
     let interfaces = [Interface::ethernet(IFINDEX, &name)];
     let simulation = Simulation::new(policy, &interfaces);
     simulation.decide(&mut Described(packet), direction, 0);
 
-    let (taker, totals) = (simulation.last_match().map(|(position, _)| position), simulation.totals());
+    let (case, totals) = (simulation.last_match(), simulation.totals());
+    let taker = case.map(|case| case.rule_index as usize);
+    let subscriber = case.filter(|case| case.cohort != 0).map(|case| &policy.subscribers.list[case.account as usize]);
     let (outcome, passed_over) = match taker {
+        Some(_) if subscriber.is_some() => (Outcome::Subscriber, &policy.rules[..]),
         Some(position) => (Outcome::Rule, &policy.rules[..position]),
         None if totals.blocked.packets > 0 => (Outcome::Blocked, &[][..]),
         None if totals.allowed.packets > 0 => (Outcome::Allowed, &[][..]),
@@ -106,7 +116,8 @@ pub fn explain(policy: &Policy, question: &Question) -> Result<Explanation, Prob
         packet: format!("{flow} on {name} {}", names::of(names::DIRECTIONS, direction)),
         skipped: passed_over.iter().map(skip).collect(),
         outcome,
-        rule: taker.map(|position| RuleReport::new(&policy.rules[position], &interfaces)),
+        rule: taker.and_then(|entry| Report::of_policy(policy, &interfaces).traffic_entries().nth(entry).cloned()),
+        subscriber: subscriber.map(|subscriber| Identity::of(policy, subscriber)),
     })
 }
 
@@ -145,6 +156,23 @@ fn mismatch(matcher: &Match, field: Field, family: Family, packet: &Packet) -> O
 }
 
 impl Question {
+    /// Fills in the subscriber's address and, unless they are given, its interface and the way down.
+    fn with_subscriber(&self, policy: &Policy) -> Result<Self, Problem> {
+        let mut question = self.clone();
+        let Some(who) = &self.subscriber else { return Ok(question) };
+        let number = policy.subscribers.find(who).ok_or_else(|| {
+            Problem::new(format!("no subscriber has the id or the address {who:?}"), "check the file of [subscribers]")
+        })?;
+        let address = who.parse().unwrap_or(policy.subscribers.list[number as usize].addresses[0].addr());
+        let facing = policy.plans[0].interfaces.iter().find(|name| !name.is_glob());
+        question.place.interface = question.place.interface.or(facing.map(|name| name.as_str().to_owned()));
+        question.place.direction.get_or_insert("down".to_owned());
+        let far_end =
+            if question.place.resolve(policy)?.1 == Direction::Ingress { &mut question.src } else { &mut question.dst };
+        far_end.get_or_insert(address);
+        Ok(question)
+    }
+
     fn packet(&self) -> Result<Packet, Problem> {
         let given = [self.src, self.dst].map(|address| address.map(|address| address.to_canonical()));
         let is_ipv6 = given.iter().flatten().any(IpAddr::is_ipv6);
@@ -211,6 +239,7 @@ impl fmt::Display for Explanation {
         if !self.skipped.is_empty() {
             writeln!(out)?;
         }
+        self.subscriber.iter().try_for_each(|subscriber| writeln!(out, "of {subscriber}"))?;
         match (&self.rule, self.outcome) {
             (Some(rule), _) => write!(out, "taken by {rule}"),
             (None, Outcome::Blocked) => out.write_str("dropped ahead of every rule, by `sluis block`"),

@@ -12,9 +12,9 @@ use sluis_core::{
     fragments::FRAGMENT_SLOTS,
     frame::{Frame, Segmentation},
     hash::{Seeds, mix},
-    packet::Packet,
     shape::flow::{FlowEntry, QUEUED_FLOW_SLOTS},
-    tables::{Direction, Layout, Link, Rule, RuleState, Tables},
+    subscriber::{self, Account, Cohort},
+    tables::{Anchors, Direction, Layout, Link, Rule, RuleState, Tables},
     word::Word,
 };
 
@@ -31,7 +31,7 @@ pub struct Place {
     /// Needed if the policy names several
     #[arg(long, value_name = "NAME")]
     pub interface: Option<String>,
-    /// ingress or egress; needed if the interface has rules for both
+    /// ingress (up) or egress (down); needed if the interface has rules for both
     #[arg(long, value_name = "DIRECTION")]
     pub direction: Option<String>,
 }
@@ -44,10 +44,10 @@ impl Place {
             _ => return Err(Problem::new("the policy does not settle the interface", "name it with --interface")),
         };
         let is_used = |direction| {
-            policy.rules.iter().any(|rule| rule.direction == direction && rule.covers_interface(&interface))
+            policy.traffic_entries().any(|rule| rule.direction == direction && rule.covers_interface(&interface))
         };
         let direction = match (&self.direction, is_used(Direction::Ingress), is_used(Direction::Egress)) {
-            (Some(word), ..) => names::find(names::DIRECTIONS, word),
+            (Some(word), ..) => names::find(names::DIRECTIONS, word).or(names::find(names::WAYS, word)),
             (None, true, true) => None,
             (None, _, is_egress) => Some(if is_egress { Direction::Egress } else { Direction::Ingress }),
         };
@@ -60,24 +60,28 @@ pub struct Simulation {
     pub compiled: Compiled,
     states: Vec<RuleState>,
     flow_tables: Vec<Vec<flows::Cell>>,
+    /// In the order of the subscribers.
+    pub accounts: Vec<Account>,
     fragments: Vec<Word>,
     queued_flows: Vec<FlowEntry>,
     counters: RefCell<Vec<RuleCounters>>,
     totals: RefCell<Totals>,
     now_ns: Cell<u64>,
-    taken: Cell<Option<(usize, Packet)>>,
+    taken: Cell<Option<Case>>,
 }
 
 impl Simulation {
     /// Time starts at 0, with full buckets. The seeds are fixed, so that a run can be repeated.
     pub fn new(policy: &Policy, interfaces: &[Interface]) -> Self {
         let seeds = Seeds(std::array::from_fn(|word| [1, 2].map(|half| mix(2 * word as u64 + half) | 1)));
-        let compiled =
-            compile(policy, Index::new(&policy.rules), &Machine { interfaces, sites: &Sites::new(), seeds, now_ns: 0 });
+        let accounts: Vec<_> = (0..policy.subscribers.list.len() as u32).collect();
+        let machine = Machine { interfaces, sites: &Sites::new(), accounts: &accounts, seeds, now_ns: 0 };
+        let compiled = compile(policy, Index::new(&policy.rules), &machine);
         let flow_table = |rule: &Rule| bytemuck::zeroed_vec(rule.keying.cell_count() as usize);
         Self {
             states: bytemuck::zeroed_vec(compiled.rules.len()),
             flow_tables: compiled.rules.iter().map(flow_table).collect(),
+            accounts: bytemuck::zeroed_vec(accounts.len()),
             fragments: bytemuck::zeroed_vec(FRAGMENT_SLOTS as usize),
             queued_flows: bytemuck::zeroed_vec(QUEUED_FLOW_SLOTS as usize),
             counters: RefCell::new(bytemuck::zeroed_vec(compiled.rules.len())),
@@ -94,8 +98,8 @@ impl Simulation {
         sluis_core::decide(self, frame, direction)
     }
 
-    /// The position of the rule that matched the last packet, and that packet as parsed.
-    pub fn last_match(&self) -> Option<(usize, Packet)> {
+    /// The last packet, if a rule or a subscriber's plan matched it.
+    pub fn last_match(&self) -> Option<Case> {
         self.taken.get()
     }
 
@@ -112,6 +116,10 @@ impl Simulation {
 impl Tables for Simulation {
     fn layout(&self) -> &Layout {
         &self.compiled.layout
+    }
+
+    fn anchors(&self) -> &Anchors {
+        &self.compiled.anchors
     }
 
     fn word(&self, index: u32) -> Option<u64> {
@@ -132,6 +140,19 @@ impl Tables for Simulation {
 
     fn flow_table(&self, id: u32) -> Option<impl Cells<'_>> {
         self.flow_tables.get(id as usize).map(Vec::as_slice)
+    }
+
+    fn cohort(&self, index: u32) -> Option<&Cohort> {
+        self.compiled.cohorts.get(index as usize)
+    }
+
+    fn account(&self, index: u32) -> Option<&Account> {
+        self.accounts.get(index as usize)
+    }
+
+    /// There is no HTB here.
+    fn lane(&self, _class: u32) -> Option<&Word> {
+        None
     }
 
     fn fragment(&self, index: u32) -> Option<&Word> {
@@ -155,7 +176,11 @@ impl Tables for Simulation {
     }
 
     fn classify(&self, case: &Case) -> Option<u32> {
-        classify(self, case).inspect(|&position| self.taken.set(Some((position as usize, case.packet))))
+        classify(self, case).inspect(|&position| self.taken.set(Some(Case { rule_index: position, ..*case })))
+    }
+
+    fn find_subscriber(&self, case: &mut Case, direction: Direction) -> bool {
+        subscriber::find(self, case, direction).inspect(|()| self.taken.set(Some(*case))).is_some()
     }
 }
 

@@ -109,7 +109,7 @@ fn each_mistake_is_named_once() {
         let message = check(&one_rule(keys)).failure(2, words);
         assert_eq!(message.matches("error: ").count(), 1, "{message}");
     }
-    check(&one_rule(r#"action = "drop""#).repeat(2)).failure(2, "the rule at policy.toml:2 has this name too");
+    check(&one_rule(r#"action = "drop""#).repeat(2)).failure(2, "the table at policy.toml:2 has this name too");
     sluis_with(&[], "check missing.toml").failure(2, "cannot read missing.toml");
     sluis_with(&[], "limit eth0 --egress 10M").failure(2, "10Mbit/s");
 }

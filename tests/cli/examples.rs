@@ -15,7 +15,7 @@ fn every_example_is_valid_and_only_the_textbook_draws_a_warning() {
     assert!(examples.len() >= 4);
     for path in examples {
         let report = sluis_with(&[], &format!("check --json {}", path.display())).json();
-        assert!(report["rules"][0]["name"].is_string());
+        assert!(report["rules"][0]["name"].is_string() || report["plans"][0]["name"].is_string());
         assert_eq!(
             report["warnings"].is_array(),
             path.ends_with("textbook.toml"),
@@ -45,6 +45,11 @@ fn every_policy_in_the_docs_is_valid() {
         .collect();
     assert!(!policies.is_empty());
     for policy in policies {
-        assert_eq!(check(&policy).json()["warnings"], serde_json::Value::Null, "{policy}");
+        let files = [("policy.toml", policy.as_bytes()), ("subscribers.csv", b"id,plan,addresses")];
+        assert_eq!(
+            sluis_with(&files, "check policy.toml --json").json()["warnings"],
+            serde_json::Value::Null,
+            "{policy}"
+        );
     }
 }

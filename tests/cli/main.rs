@@ -3,7 +3,9 @@
 mod check;
 mod examples;
 mod explain;
+mod groups;
 mod replay;
+mod subscribers;
 
 use std::{fs, path::Path, process::Command};
 

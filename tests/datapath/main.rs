@@ -3,10 +3,12 @@
 
 mod actions;
 mod classifier;
+mod groups;
 mod headers;
 mod keys;
 mod races;
 mod rates;
 mod screen;
 mod shaping;
+mod subscribers;
 mod twin;

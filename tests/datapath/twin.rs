@@ -76,6 +76,9 @@ impl Twin {
         kernel
             .create_flow_tables(&keyed.map(|rule| (rule.buckets_id, rule.keying.cell_count())).collect::<Vec<_>>())
             .unwrap();
+        if !host.accounts.is_empty() {
+            kernel.add_account_pages(0..1).unwrap();
+        }
         kernel.load(program).unwrap();
         Self { host, kernel, program, now_ns: 0 }
     }

@@ -26,6 +26,13 @@ impl Process {
         self.child.id()
     }
 
+    /// A line of its status, such as `VmRSS`.
+    pub fn memory_bytes(&self, field: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let mut words = status.split_whitespace().skip_while(|word| word.strip_suffix(':') != Some(field));
+        1024 * words.nth(1).unwrap().parse::<u64>().unwrap()
+    }
+
     pub fn has_exited(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
     }

@@ -10,6 +10,7 @@ const WIRE_BYTES_PER_PAYLOAD_BYTE: f64 = 1514.0 / 1448.0;
 #[derive(Clone, Copy, Debug)]
 pub struct Bulk {
     pub congestion_control: &'static str,
+    pub port: u16,
     pub flows: u32,
     pub seconds: u32,
     /// Sent first, and left out of the result.
@@ -24,7 +25,7 @@ pub struct Transfer {
 
 impl Bulk {
     pub fn new(congestion_control: &'static str, flows: u32, seconds: u32) -> Self {
-        Self { congestion_control, flows, seconds, warm_up_seconds: 0 }
+        Self { congestion_control, port: 5201, flows, seconds, warm_up_seconds: 0 }
     }
 
     pub fn run(self, network: &Network) -> Transfer {
@@ -34,11 +35,20 @@ impl Bulk {
     /// Does `meanwhile` once the flows have started.
     pub fn run_while(self, network: &Network, meanwhile: impl FnOnce()) -> Transfer {
         let (sender, receiver) = (&network.sender.namespace, &network.receiver.namespace);
-        let mut server = Process::spawn(receiver.command("iperf3").args(["--server", "--one-off", "--json"]));
-        wait_until("iperf3 listens", || receiver.run("ss --listening --tcp --numeric").contains(":5201"));
+        let mut server = Process::spawn(receiver.command("iperf3").args([
+            "--server",
+            "--one-off",
+            "--json",
+            "--port",
+            &self.port.to_string(),
+        ]));
+        wait_until("iperf3 listens", || {
+            receiver.run("ss --listening --tcp --numeric").contains(&format!(":{}", self.port))
+        });
         let arguments = format!(
-            "--json --client {} --congestion {} --parallel {} --time {} --length 16K",
+            "--json --client {} --port {} --congestion {} --parallel {} --time {} --length 16K",
             network.receiver.ipv4,
+            self.port,
             self.congestion_control,
             self.flows,
             self.warm_up_seconds + self.seconds,

@@ -61,9 +61,7 @@ fn native_top_shows_rules_graph_and_flows_in_any_terminal() {
             terminal.press("Down");
             let screen = terminal.wait_for("> 10.0.1.2:2");
             println!("{screen}");
-            assert!(
-                ["> clients", "2 Mbit/s", " ms", "1 active flow", "q quit"].iter().all(|words| screen.contains(words))
-            );
+            assert!(["> clients", "2 Mbit/s", " ms", "of 1 key", "q quit"].iter().all(|words| screen.contains(words)));
             assert!(screen.contains(|dots| ('\u{2801}'..='\u{28ff}').contains(&dots)), "there is no graph");
             terminal.press("q");
             wait_until("top ends", || terminal.has_closed());

@@ -5,6 +5,7 @@
 
 mod following;
 mod frames;
+mod groups;
 mod insight;
 mod lifecycle;
 mod neighbours;
@@ -13,6 +14,7 @@ mod qdiscs;
 mod reload;
 mod restart;
 mod shaping;
+mod subscribers;
 mod support;
 mod tcp;
 mod udp;

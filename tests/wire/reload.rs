@@ -69,6 +69,7 @@ fn reload_100_times_loses_no_conforming_packet_and_gives_no_burst(treatment: &st
 fn rate_change_neither_stalls_nor_gives_credit(treatment: &str) {
     for direction in DIRECTIONS {
         let network = Network::pair();
+        network.receiver.receive_in_order();
         let host = network.enforcer(direction);
         let at = |mbit| {
             let keys = format!(r#"match = {{ dst-port = "1-2" }}; cir = "{mbit}mbit"; bc = "250kB""#);
@@ -78,19 +79,22 @@ fn rate_change_neither_stalls_nor_gives_credit(treatment: &str) {
         udp::send(&network, [Flow { linger: Duration::ZERO, ..Flow::burst(2, 100) }]);
         let (start, mut marks_s) = (Instant::now(), Vec::new());
         let [delivery] = udp::send_while(&network, [Flow::throughout(1, 10 * MBIT)], || {
-            for (mbit, seconds) in [(100, 1), (1, 2), (5, 1), (1, 2)] {
+            for (mbit, ms) in [(100, 1500), (1, 1000), (5, 1000), (1, 1500)] {
                 sluis.apply(&at(mbit), "").success();
                 marks_s.push(start.elapsed().as_secs_f64());
-                sleep(Duration::from_secs(seconds));
+                sleep(Duration::from_millis(ms));
             }
         });
         let within =
             |phase: usize, from_s: f64, to_s: f64| delivery.bps_within(marks_s[phase] + from_s..marks_s[phase] + to_s);
-        assert_within("all that is offered", within(0, 0.2, 0.9), 10e6, 0.1);
-        // The bucket was full by then: Bc, and not a bit of what 100 Mbit/s minted beyond it.
-        assert!((1.9e6..3.9e6 + 50e3).contains(&(1.9 * within(1, 0.0, 1.9))), "{}", within(1, 0.0, 1.9));
+        assert_within("all that is offered", within(0, 0.7, 1.4), 10e6, 0.1);
+        // The bucket is full by then. Bc lasts 0.22 s at the 9 Mbit/s that are too much, and a shaper's
+        // queue 0.03 s; what 100 Mbit/s minted beyond Bc would last for seconds.
+        let before_gaps = delivery.arrivals.windows(2).filter(|pair| pair[1].sequence > pair[0].sequence + 1);
+        let first_loss_s = before_gaps.map(|pair| pair[0].sent.as_secs_f64()).find(|&sent_s| sent_s > marks_s[0] + 0.7);
+        assert!((marks_s[0] + 1.7..marks_s[1] + 0.35).contains(&first_loss_s.unwrap()), "{first_loss_s:?} {marks_s:?}");
         assert_within("5 Mbit/s", within(2, 0.3, 0.9), 5e6, 0.1);
-        assert_within("1 Mbit/s again", within(3, 0.4, 1.9), 1e6, 0.1);
+        assert_within("1 Mbit/s again", within(3, 0.4, 1.4), 1e6, 0.1);
         let longest_gap = delivery.arrivals.windows(2).map(|pair| pair[1].received - pair[0].received).max().unwrap();
         assert!(longest_gap < Duration::from_millis(200), "it stalled for {longest_gap:?}");
     }

@@ -39,12 +39,24 @@ pub enum Command {
     /// Keep a policy that was applied with --confirm
     Confirm,
     /// Show the rules in force, with their rates and counters
-    Status,
+    Status {
+        /// Show this subscriber instead, by id or address
+        subscriber: Option<String>,
+    },
+    /// Print the counters of every subscriber, as CSV
+    Subscribers,
     /// Watch the rules and their heaviest flows
-    Top,
+    Top {
+        /// Watch this subscriber instead, by id or address
+        subscriber: Option<String>,
+    },
     /// Show a rule's heaviest keys and their buckets
     Flows {
+        /// A rule, or a plan
         rule: String,
+        /// For a plan: down, which is the default, or up
+        #[arg(long)]
+        direction: Option<String>,
         /// How many keys to show
         #[arg(short = 'n', long, default_value_t = 20)]
         count: usize,
@@ -58,9 +70,13 @@ pub enum Command {
     },
     /// Show what a policy would do to a capture (needs no root)
     Replay(ReplayArguments),
-    /// Give a rule another rate
+    /// Give a rule, a group or a subscriber another rate
     Set {
+        /// A name, or a subscriber's id or address
         rule: String,
+        /// For a subscriber: down or up; both if left out
+        #[arg(long)]
+        direction: Option<String>,
         /// Such as 50mbit
         #[arg(long, value_name = "RATE")]
         cir: String,
@@ -141,6 +157,9 @@ pub struct ApplyArguments {
     /// Only show what would change
     #[arg(long)]
     pub dry_run: bool,
+    /// Go ahead even if most subscribers would be dropped
+    #[arg(long)]
+    pub force: bool,
     /// Roll back after this long, such as 60s, unless `sluis confirm` follows
     #[arg(long, value_name = "TIME", conflicts_with = "dry_run")]
     pub confirm: Option<String>,

@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 
 use self::arguments::{AddressOverride, ApplyArguments, Arguments, Command, ReplayArguments, RuleOverride, Term};
 use crate::{
-    control::{FlowsRequest, OverrideRequest, OverridesChanged, UnsetRequest, client},
+    control::{FlowsRequest, OverrideRequest, OverridesChanged, SubscriberRequest, UnsetRequest, client},
     daemon::{
         self, Files, Origin,
         overrides::Setting,
@@ -31,7 +31,11 @@ use crate::{
     policy::{self, Loaded},
     problem::BadInput,
     replay::{self, Replay},
-    report::{Report, flows::FlowsReport},
+    report::{
+        Report,
+        flows::FlowsReport,
+        subscribers::{Statement, SubscriberReport},
+    },
     state_dir::StateDir,
     top,
     units::print::printable,
@@ -46,7 +50,7 @@ pub async fn main() -> ExitCode {
     env_logger::Builder::from_env(filter).format_target(false).init();
 
     let output = Output { json };
-    let Err(error) = dispatch(&state_dir, command.unwrap_or(Command::Status), output).await else {
+    let Err(error) = dispatch(&state_dir, command.unwrap_or(Command::Status { subscriber: None }), output).await else {
         return ExitCode::SUCCESS;
     };
     let bad_input = BadInput::of(&error);
@@ -76,8 +80,8 @@ async fn dispatch(state_dir: &Path, command: Command, output: Output) -> Result<
         }
         Command::Limit(arguments) => output.print_change(limit::limit(state_dir, arguments).await?),
         Command::Check { policy } => output.print(&check(&policy)?),
-        Command::Apply(ApplyArguments { policy, dry_run, confirm }) => {
-            let request = ApplyRequest { path: policy.map(path::absolute).transpose()?, dry_run, confirm };
+        Command::Apply(ApplyArguments { policy, dry_run, force, confirm }) => {
+            let request = ApplyRequest { path: policy.map(path::absolute).transpose()?, dry_run, force, confirm };
             let applied: Applied = client::post(state_dir, "/v1/apply", &request).await?;
             warn(&applied.warnings);
             output.print(&applied)
@@ -86,11 +90,14 @@ async fn dispatch(state_dir: &Path, command: Command, output: Output) -> Result<
             let answer: Value = client::post(state_dir, "/v1/confirm", &()).await?;
             output.print_as(&answer, "the policy is confirmed")
         }
-        Command::Status => output.print(&client::get::<Report>(state_dir, "/v1/status").await?),
-        Command::Top if output.json => top::print_json_lines(state_dir).await,
-        Command::Top => top::run(state_dir).await,
-        Command::Flows { rule, count } => {
-            let request = FlowsRequest { rule, count: Some(count) };
+        Command::Status { subscriber: None } => output.print(&client::get::<Report>(state_dir, "/v1/status").await?),
+        Command::Status { subscriber: Some(subscriber) } => output.print(
+            &client::post::<SubscriberReport>(state_dir, "/v1/subscriber", &SubscriberRequest { subscriber }).await?,
+        ),
+        Command::Subscribers => output.print(&client::get::<Statement>(state_dir, "/v1/subscribers").await?),
+        Command::Top { subscriber } => top::Source { state_dir, subscriber }.watch(output.json).await,
+        Command::Flows { rule, direction, count } => {
+            let request = FlowsRequest { rule, direction, count: Some(count) };
             output.print(&client::post::<FlowsReport>(state_dir, "/v1/flows", &request).await?)
         }
         Command::Explain { policy: Some(path), question } => {
@@ -100,7 +107,7 @@ async fn dispatch(state_dir: &Path, command: Command, output: Output) -> Result<
             output.print(&client::post::<Explanation>(state_dir, "/v1/explain", &question).await?)
         }
         Command::Replay(arguments) => output.print(&replay(arguments)?),
-        Command::Set { rule, cir, term } => add(Setting::Set { rule, cir }, term).await,
+        Command::Set { rule, cir, direction, term } => add(Setting::Set { rule, cir, direction }, term).await,
         Command::Enable(RuleOverride { rule, term }) => add(Setting::Enable { rule }, term).await,
         Command::Disable(RuleOverride { rule, term }) => add(Setting::Disable { rule }, term).await,
         Command::Block(AddressOverride { address, term }) => add(Setting::Block { address }, term).await,

@@ -11,7 +11,7 @@ use serde::{Serialize, de::IgnoredAny};
 use crate::{
     control::client,
     daemon::{Origin, overrides::Overrides},
-    engine::Engine,
+    engine::{Engine, ledger::Balances},
     kernel::system::require_privilege,
     state_dir::{Lock, StateDir, remove_if_present},
 };
@@ -39,6 +39,7 @@ pub async fn off(state_dir: &StateDir) -> Result<Outcome> {
     let had_leftovers = Engine::remove_all(state_dir, &lock)?;
     state_dir.remove::<Overrides>()?;
     state_dir.remove::<Origin>()?;
+    state_dir.remove::<Balances>()?;
     remove_if_present(&state_dir.socket())?;
     remove_if_present(&state_dir.log())?;
     Ok(Outcome { removed: had_daemon || had_leftovers })

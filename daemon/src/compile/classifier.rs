@@ -3,9 +3,10 @@
 use std::{collections::HashMap, ptr};
 
 use sluis_core::{
-    classify::{Classifier, Field, FieldIndex},
+    classify::{Classifier, Field},
     packet::Depth,
     tables::VIRTUAL_CLOCK_WORD,
+    tree::AddressRoots,
 };
 
 use super::tree::{self, KeyWidth, Tree};
@@ -19,6 +20,8 @@ type RuleSet = Vec<u64>;
 pub struct Index {
     pub words: Vec<u64>,
     pub classifier: Classifier,
+    pub field_heights: [u32; Field::ALL.len()],
+    pub row_words: u32,
     /// Equal rows are stored once.
     row_offsets: HashMap<RuleSet, u32>,
 }
@@ -28,11 +31,13 @@ impl Index {
         let row_words = rules.len().div_ceil(64).max(1) as u32;
         let mut index = Self {
             words: vec![0; VIRTUAL_CLOCK_WORD as usize + 1],
-            classifier: Classifier { row_words, ..Classifier::default() },
+            classifier: Classifier::default(),
+            field_heights: [0; _],
+            row_words,
             row_offsets: HashMap::new(),
         };
         for field in Field::ALL.into_iter().filter(|&field| rules.iter().any(|rule| rule.matcher.names(field))) {
-            index.classifier.fields[field as usize] = index.index_field(rules, field);
+            index.index_field(rules, field);
         }
         for depth in [Depth::Link, Depth::IpVersion, Depth::Addresses, Depth::Protocol, Depth::Ports] {
             let is_decidable = |rule: &Rule| {
@@ -57,7 +62,7 @@ impl Index {
     }
 
     fn rule_set(&self, rules: &[Rule], belongs: impl Fn(&Rule) -> bool) -> RuleSet {
-        let mut set = vec![0; self.classifier.row_words as usize];
+        let mut set = vec![0; self.row_words as usize];
         for (position, _) in rules.iter().enumerate().filter(|(_, rule)| belongs(rule)) {
             insert(&mut set, position);
         }
@@ -73,15 +78,14 @@ impl Index {
         })
     }
 
-    fn index_field(&mut self, rules: &[Rule], field: Field) -> FieldIndex {
+    fn index_field(&mut self, rules: &[Rule], field: Field) {
         let first = self.build_tree(rules, field, Family::Ipv4, KeyWidth::Narrow);
         let is_address = matches!(field, Field::Src | Field::Dst);
         let second = if is_address { self.build_tree(rules, field, Family::Ipv6, KeyWidth::Wide) } else { first };
-        FieldIndex {
-            roots: [first.root, second.root],
-            height: first.height.max(second.height).max(1),
-            unreadable_row: self.row(rules, |rule| rule.restricts() || !rule.matcher.names(field)),
-        }
+        self.classifier.roots[field as usize] = AddressRoots { ipv4: first.root, ipv6: second.root };
+        self.field_heights[field as usize] = first.height.max(second.height).max(1);
+        self.classifier.unreadable_rows[field as usize] =
+            self.row(rules, |rule| rule.restricts() || !rule.matcher.names(field));
     }
 
     /// Sweeps over the values of `field`, noting at each boundary which rules accept what follows.
@@ -95,7 +99,7 @@ impl Index {
         boundaries.sort_unstable();
 
         let indifferent = self.rule_set(rules, |rule| !rule.matcher.names(field));
-        let mut steps = vec![(0, self.store_row(indifferent.clone()))];
+        let mut steps = vec![(0, self.store_row(indifferent.clone()).into())];
         // A list of a million prefixes enters and leaves the same few sets over and over.
         let mut rows_by_open_sets: HashMap<Vec<u32>, u32> = HashMap::new();
         let mut open_sets: Vec<u32> = Vec::new();
@@ -113,7 +117,7 @@ impl Index {
                 }
                 *rows_by_open_sets.entry(open_sets.clone()).or_insert(self.store_row(accepting))
             });
-            steps.push((at_one_value[0].0, row));
+            steps.push((at_one_value[0].0, row.into()));
         }
         tree::build(&mut self.words, &steps, key_width)
     }
@@ -127,7 +131,7 @@ impl Index {
                 // By address first, so that a long list is hashed once however many rules name it.
                 let set = *by_address.entry(ptr::from_ref(ranges)).or_insert_with(|| {
                     *by_content.entry(ranges).or_insert_with(|| {
-                        sets.push((ranges, vec![0; self.classifier.row_words as usize]));
+                        sets.push((ranges, vec![0; self.row_words as usize]));
                         sets.len() - 1
                     })
                 });

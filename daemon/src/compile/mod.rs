@@ -1,33 +1,48 @@
 //! From a policy and the interfaces to the tables that the data path reads. No I/O.
 
 mod classifier;
+mod htb;
 pub mod queues;
 mod rule;
 mod screen;
+mod seats;
 mod tree;
 
 pub use classifier::Index;
+pub use htb::{ClassBlock, class_blocks};
+use ipnet::IpNet;
 use sluis_core::{
     hash::Seeds,
     meter::Algorithm,
-    tables::{Direction, Layout, Link, Rule, RuleKind},
+    subscriber::{self, Cohort},
+    tables::{Anchors, Direction, Layout, Link, Rule, RuleKind},
 };
 
 use self::{queues::Sites, tree::KeyWidth};
 use crate::{
     interface::{Framing, Interface},
-    policy::{self, Backend, Policy, matching::Family},
+    policy::{
+        self, Backend, Policy,
+        hierarchy::{Hierarchy, Node},
+        matching::Family,
+    },
 };
 
+/// The leaf 0 stands for nobody, so no subscriber has the first pair.
+pub const BLANK_COHORTS: usize = 2;
 /// The value of the link tree for an interface without rules.
-const NO_LINK: u32 = u32::MAX;
+const NO_LINK: u64 = u32::MAX as u64;
 
 pub struct Compiled {
     pub layout: Layout,
+    pub anchors: Anchors,
     pub words: Vec<u64>,
     pub links: Vec<Link>,
-    /// In the policy's order, disabled ones too.
+    /// One for each of the policy's entries, disabled ones too.
     pub rules: Vec<Rule>,
+    /// Two blank ones, and then one for each cohort of `hierarchy`.
+    pub cohorts: Vec<Cohort>,
+    pub hierarchy: Hierarchy,
 }
 
 /// Each direction of each interface that has an enabled rule. While any address is blocked, the
@@ -35,7 +50,7 @@ pub struct Compiled {
 pub fn used_links<'i>(policy: &Policy, interfaces: &'i [Interface]) -> Vec<(&'i Interface, Direction)> {
     let blocks = policy.screened.iter().any(|screened| screened.blocks);
     let is_used = |&(interface, direction): &(&Interface, Direction)| {
-        policy.rules.iter().any(|rule| runs_on(rule, (interface, if blocks { rule.direction } else { direction })))
+        policy.traffic_entries().any(|rule| runs_on(rule, (interface, if blocks { rule.direction } else { direction })))
     };
     let all = interfaces.iter().flat_map(|interface| [(interface, Direction::Ingress), (interface, Direction::Egress)]);
     let mut used: Vec<_> = all.filter(is_used).collect();
@@ -52,12 +67,14 @@ pub struct Machine<'a> {
     pub interfaces: &'a [Interface],
     pub sites: &'a Sites,
     pub seeds: Seeds,
+    /// For each subscriber, the index of its account.
+    pub accounts: &'a [u32],
     /// When the token clocks start.
     pub now_ns: u64,
 }
 
 impl Machine<'_> {
-    pub fn shapes_on_htb(&self, rule: &policy::Rule) -> bool {
+    pub fn has_htb_site(&self, rule: &policy::Rule) -> bool {
         queues::sites_of(rule, self.interfaces, self.sites).any(|(_, site)| site.backend == Backend::Htb)
     }
 }
@@ -76,28 +93,58 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
             row(&|rule| rule.restricts() || rule.matcher.family.is_none()),
         ];
         let key = u128::from(direction.link_key(interface.index));
-        link_steps.extend([(key, links.len() as u32), (key + 1, NO_LINK)]);
+        link_steps.extend([(key, links.len() as u64), (key + 1, NO_LINK)]);
+        let faces_subscribers = policy.plans.first().is_some_and(|plan| interface.is_covered_by(plan));
         let has_ethernet_header = interface.framing == Framing::Ethernet;
         let queue =
             machine.sites.get(&(interface.index, direction)).map(|site| site.queue(interface)).unwrap_or_default();
-        links.push(Link { rows, queue, mtu_bytes: interface.mtu_bytes, has_ethernet_header, padding: [0; 7] });
+        links.push(Link {
+            rows,
+            queue,
+            mtu_bytes: interface.mtu_bytes,
+            has_ethernet_header,
+            faces_subscribers,
+            padding: [0; 6],
+        });
     }
     let link_tree = tree::build(&mut index.words, &link_steps, KeyWidth::Narrow);
 
-    let compile_rule = |(position, rule)| rule::compile_rule(rule, position, machine);
-    let rules: Vec<_> = (0..).zip(&policy.rules).map(compile_rule).collect();
+    let hierarchy = Hierarchy::new(policy);
+    let seats = seats::seats(policy, &hierarchy);
+    let nodes = policy.entries().zip(&hierarchy.nodes).zip(&seats);
+    let rules: Vec<_> = nodes.map(|((rule, node), &seat)| rule::compile_rule(rule, node, seat, machine)).collect();
+    let cohort = |(index, node): (usize, &Node)| Cohort {
+        seat: seats[index],
+        rule_index: node.entry as u32,
+        ..Cohort::default()
+    };
+    let cohorts = [Cohort::default(); BLANK_COHORTS].into_iter().chain(hierarchy.cohort_nodes().map(cohort)).collect();
+    let leaf = |&(prefix, subscriber): &(IpNet, u32)| {
+        let terms = policy.terms_of(subscriber);
+        let cohort = BLANK_COHORTS + hierarchy.cohorts.partition_point(|(other, _)| *other < terms);
+        (prefix, subscriber::leaf(machine.accounts[subscriber as usize], cohort as u32 / 2))
+    };
+    let (subscribers, subscriber_height) =
+        tree::of_prefixes(&mut index.words, policy.subscribers.prefixes.iter().map(leaf));
+    let screen = screen::build(&mut index.words, &policy.screened);
+    let anchors =
+        Anchors { link_root: link_tree.root, screen: screen.roots, subscribers, classifier: index.classifier };
     let layout = Layout {
         seeds: machine.seeds,
+        subscriber_height,
+        has_subscribers: !policy.subscribers.list.is_empty(),
+        has_lanes: policy.plans.iter().any(|plan| plan.holds_packets() && machine.has_htb_site(plan)),
+        group_depth: hierarchy.nodes.iter().map(|node| node.height).max().unwrap_or(0),
         has_shaped_rules: rules.iter().any(|rule| rule.kind == RuleKind::Shape),
-        padding: [0; 7],
-        classifier: index.classifier,
-        screen: screen::build(&mut index.words, &policy.screened),
-        link_root: link_tree.root,
+        field_heights: index.field_heights,
+        row_words: index.row_words,
+        screen_height: screen.height,
+        screen_chain_length: screen.chain_length,
         link_height: link_tree.height,
         has_keyed_rules: rules.iter().any(|rule| rule.keying.slots > 0),
         has_three_color_rules: rules.iter().any(|rule| rule.algorithm != Algorithm::TwoColor),
         has_totals: rules.iter().any(|rule| rule.has_total),
         has_virtual_clock: false,
     };
-    Compiled { layout, words: index.words, links, rules }
+    Compiled { layout, anchors, words: index.words, links, rules, cohorts, hierarchy }
 }

@@ -8,6 +8,7 @@ use sluis_core::{
     flows::{Key, Keying},
     meter::Algorithm,
     shape::Shaping,
+    share::Seat,
     size::{TOKENS_PER_PACKET, Unit},
     tables::{self, ActionKind, Profiles, RuleKind},
 };
@@ -17,6 +18,7 @@ use crate::{
     interface::full_frame_bytes,
     policy::{
         Rule, Treatment,
+        hierarchy::Node,
         limit::{Action, KeyPart, Limit, Marker, Per, Refill, STANDARD_FRAME_BYTES},
     },
     units::{Rate, scale},
@@ -27,30 +29,48 @@ const TARGET_DELAY_NS: u64 = 5_000_000;
 /// A flow's usage of a shaper is measured over this long, or over 32 frames if they take longer.
 const USAGE_WINDOW_NS: u64 = 1 << 27;
 
-/// Both its ids are `position`.
-pub fn compile_rule(rule: &Rule, position: u32, machine: &Machine) -> tables::Rule {
+/// Both its ids are the entry of `node`.
+pub fn compile_rule(rule: &Rule, node: &Node, seat: Seat, machine: &Machine) -> tables::Rule {
+    let position = node.entry as u32;
     let full_frame_bytes = full_frame_bytes(rule, machine.interfaces);
-    let blank =
-        tables::Rule { counters_id: position, buckets_id: position, observes: rule.observe, ..Zeroable::zeroed() };
+    let blank = tables::Rule {
+        counters_id: position,
+        buckets_id: position,
+        observes: rule.observe,
+        seat,
+        lineage: machine.now_ns + u64::from(position) + 1,
+        ..Zeroable::zeroed()
+    };
     let compiled = match &rule.treatment {
         Treatment::Allow => tables::Rule { kind: RuleKind::Allow, conform: action(Action::Pass), ..blank },
         Treatment::Deny => tables::Rule { kind: RuleKind::Deny, exceed: action(Action::Drop), ..blank },
         Treatment::Limit(limit) => tables::Rule {
             kind: if limit.shapes() { RuleKind::Shape } else { RuleKind::Police },
-            shaping: if limit.shapes() { shaping(limit, full_frame_bytes) } else { Shaping::default() },
+            shaping: if limit.shapes() {
+                shaping(limit, peak_rate(limit, node), full_frame_bytes)
+            } else {
+                Shaping::default()
+            },
             overhead_bytes: limit.overhead_bytes,
             algorithm: algorithm(limit.marker),
             unit: limit.cir.unit,
             is_color_aware: limit.color_aware,
             has_total: limit.total().is_some(),
-            loses_early: loses_early(limit, full_frame_bytes),
+            loses_early: node.parent.is_none() && loses_early(limit, full_frame_bytes),
             conform: action(limit.conform),
             exceed: action(limit.exceed),
             violate: action(limit.violate),
             allowance_bps: allowance_bps(limit.cir),
-            profiles: profiles(limit, full_frame_bytes, machine.now_ns),
+            profiles: profiles(limit, node, full_frame_bytes, machine.now_ns),
             keying: limit.per.as_ref().map_or_else(Keying::default, |per| {
-                keying(per, if machine.shapes_on_htb(rule) { htb_slots(limit, per.slots()) } else { per.slots() })
+                keying(
+                    per,
+                    if rule.holds_packets() && machine.has_htb_site(rule) {
+                        htb_slots(limit, per.slots())
+                    } else {
+                        per.slots()
+                    },
+                )
             }),
             ..blank
         },
@@ -91,29 +111,45 @@ fn allowance_bps(cir: Rate) -> u64 {
     }
 }
 
-fn profiles(limit: &Limit, full_frame_bytes: u32, start_ns: u64) -> Profiles {
+fn profiles(limit: &Limit, node: &Node, full_frame_bytes: u32, start_ns: u64) -> Profiles {
     let bursts = limit.bursts(full_frame_bytes);
     let profile = |rate: Option<Rate>, burst_tokens, lot_tokens| {
         let lot_tokens = if limit.refill == Refill::Interval { lot_tokens } else { 0 };
         Profile::new(Clock::new(start_ns, rate.map_or(0, |rate| rate.tokens_per_s), lot_tokens), burst_tokens)
     };
-    Profiles {
+    let alone = Profiles {
         committed: profile(Some(limit.cir), bursts.bc, bursts.bc),
         second: match limit.marker {
             Marker::Rfc2697 => profile(Some(limit.cir), bursts.bc + bursts.be, bursts.bc),
             _ => profile(limit.be_rate(), bursts.be, bursts.be),
         },
         total: profile(limit.total(), bursts.total, bursts.total),
+        guarantee: profile(None, 0, 0),
+    };
+    if node.parent.is_none() && node.height == 0 {
+        return alone;
+    }
+    let (guarantee_bits, ceil_bits) = node.bursts(limit, full_frame_bytes);
+    let guarantee = profile(Some(Rate::bits(node.guarantee_bps)), guarantee_bits, 0);
+    let ceil = profile(Some(Rate::bits(node.ceil_bps)), ceil_bits, 0);
+    match limit.per {
+        Some(_) => Profiles { total: ceil, guarantee, ..alone },
+        None => Profiles { committed: ceil, guarantee, ..alone },
     }
 }
 
-fn shaping(limit: &Limit, full_frame_bytes: u32) -> Shaping {
-    let frame_ns = limit.frame_ns(full_frame_bytes);
+/// The most that one bucket of the rule sends at.
+fn peak_rate(limit: &Limit, node: &Node) -> Rate {
+    if node.parent.is_some() && limit.per.is_none() { Rate::bits(node.ceil_bps) } else { limit.cir }
+}
+
+fn shaping(limit: &Limit, peak: Rate, full_frame_bytes: u32) -> Shaping {
+    let frame_ns = peak.duration_ns(limit.frame_tokens(full_frame_bytes));
     let window_ns = USAGE_WINDOW_NS.max(32 * frame_ns).next_power_of_two();
     Shaping {
         max_delay_ns: limit.max_delay_ns(full_frame_bytes),
         target_ns: TARGET_DELAY_NS.max(frame_ns * 3 / 2),
-        window_tokens: limit.cir.tokens_in(window_ns),
+        window_tokens: peak.tokens_in(window_ns),
         window_log2_ns: window_ns.ilog2(),
         first_class: 0,
     }

@@ -1,7 +1,7 @@
 //! Builds the search trees of [`sluis_core::tree`].
 
 use ipnet::IpNet;
-use sluis_core::tree::{AddressTree, Branch};
+use sluis_core::tree::{AddressRoots, Branch};
 
 use crate::policy::matching::{Family, address_value};
 
@@ -13,7 +13,7 @@ pub struct Tree {
 }
 
 impl Tree {
-    fn leaf(value: u32) -> Self {
+    fn leaf(value: u64) -> Self {
         Self { root: Branch::leaf(value), height: 0 }
     }
 }
@@ -27,8 +27,8 @@ pub enum KeyWidth {
 
 /// Appends a tree to `words`. Each of `steps` is a key and the value that holds from there on; they
 /// are sorted, and the first also holds for every key before it.
-pub fn build(words: &mut Vec<u64>, steps: &[(u128, u32)], key_width: KeyWidth) -> Tree {
-    let high_half = |step: &(u128, u32)| (step.0 >> 64) as u64;
+pub fn build(words: &mut Vec<u64>, steps: &[(u128, u64)], key_width: KeyWidth) -> Tree {
+    let high_half = |step: &(u128, u64)| (step.0 >> 64) as u64;
     let mut high_steps: Vec<(u64, Tree)> = Vec::new();
     let mut value_so_far = steps[0].1;
     for group in steps.chunk_by(|one, other| high_half(one) == high_half(other)) {
@@ -46,10 +46,10 @@ pub fn build(words: &mut Vec<u64>, steps: &[(u128, u32)], key_width: KeyWidth) -
     build_half(words, &high_steps, true)
 }
 
-/// Leads to the value of the longest prefix, or to `none`. `prefixes` are sorted, so each comes
-/// after those that hold it.
-pub fn of_prefixes(words: &mut Vec<u64>, prefixes: impl IntoIterator<Item = (IpNet, u32)>, none: u32) -> AddressTree {
-    let mut sweeps = Family::BOTH.map(|_| Sweep { steps: vec![(0, none)], open: vec![(u128::MAX, none)] });
+/// Leads to the value of the longest prefix, or to 0. `prefixes` are sorted, so each comes
+/// after those that hold it. Returns the height too.
+pub fn of_prefixes(words: &mut Vec<u64>, prefixes: impl IntoIterator<Item = (IpNet, u64)>) -> (AddressRoots, u32) {
+    let mut sweeps = Family::BOTH.map(|_| Sweep { steps: vec![(0, 0)], open: vec![(u128::MAX, 0)] });
     for (prefix, value) in prefixes {
         let (sweep, first) = (&mut sweeps[Family::of(prefix.addr()) as usize], address_value(prefix.network()));
         sweep.close_before(first);
@@ -59,13 +59,13 @@ pub fn of_prefixes(words: &mut Vec<u64>, prefixes: impl IntoIterator<Item = (IpN
     sweeps.iter_mut().for_each(|sweep| sweep.close_before(u128::MAX));
     let (ipv4, ipv6) =
         (build(words, &sweeps[0].steps, KeyWidth::Narrow), build(words, &sweeps[1].steps, KeyWidth::Wide));
-    AddressTree { roots: [ipv4.root, ipv6.root], height: ipv4.height.max(ipv6.height), padding: 0 }
+    (AddressRoots { ipv4: ipv4.root, ipv6: ipv6.root }, ipv4.height.max(ipv6.height))
 }
 
 struct Sweep {
-    steps: Vec<(u128, u32)>,
+    steps: Vec<(u128, u64)>,
     /// The last key and the value of each prefix that has begun and not ended, widest first.
-    open: Vec<(u128, u32)>,
+    open: Vec<(u128, u64)>,
 }
 
 impl Sweep {

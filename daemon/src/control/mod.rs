@@ -28,11 +28,21 @@ pub struct UnsetRequest {
     pub all: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FlowsRequest {
+    /// Or a plan.
     pub rule: String,
+    /// For a plan, `down` or `up`. With it, `rule` is taken as a plan's name.
+    pub direction: Option<String>,
     pub count: Option<usize>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SubscriberRequest {
+    /// An id or an address.
+    pub subscriber: String,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -12,20 +12,28 @@ use axum::{
 use rustix::process::geteuid;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokio::net::{UnixListener, UnixStream};
+use sluis_core::tables::Direction;
+use tokio::{
+    net::{UnixListener, UnixStream},
+    task::spawn_blocking,
+};
 
-use super::{FlowsRequest, OverrideRequest, OverridesChanged, UnsetRequest, connections::Connections};
+use super::{
+    FlowsRequest, OverrideRequest, OverridesChanged, SubscriberRequest, UnsetRequest, connections::Connections,
+};
 use crate::{
     daemon::{
         Handle, Supervisor,
         flows::Probe,
-        overrides::Override,
+        overrides::{Override, Setting},
         reload::{Applied, ApplyRequest},
+        subscribers::Books,
     },
     engine::Strictness,
     explain::{Explanation, Question, explain},
+    policy::{names, subscribers::OWN_PLAN_PREFIX},
     problem::{BadInput, Problem},
-    report::{Report, RuleReport, flows::FlowsReport},
+    report::{Report, RuleReport, flows::FlowsReport, subscribers::SubscriberReport},
     state_dir::{StateDir, remove_if_present},
     units::parse,
 };
@@ -45,6 +53,8 @@ pub async fn serve(listener: UnixListener, daemon: Handle) {
     let router = Router::new()
         .route("/v1/status", get(status))
         .route("/v1/flows", post(flows))
+        .route("/v1/subscriber", post(subscriber))
+        .route("/v1/subscribers", get(subscribers))
         .route("/v1/explain", post(explain_packet))
         .route("/v1/apply", post(apply))
         .route("/v1/confirm", post(confirm))
@@ -105,14 +115,34 @@ async fn status(State(daemon): State<Handle>) -> Answer<Report> {
 }
 
 async fn flows(State(daemon): State<Handle>, Body(request): Body<FlowsRequest>) -> Answer<FlowsReport> {
-    let FlowsRequest { rule, count } = request;
-    let probe = daemon.with(move |supervisor| Probe::new(supervisor.running()?, &rule)).await?;
-    Ok(Json(tokio::task::spawn_blocking(move || probe.measure(count.unwrap_or(DEFAULT_FLOW_COUNT))).await?))
+    let FlowsRequest { rule, direction, count } = request;
+    let (name, count) = (rule.clone(), count.unwrap_or(DEFAULT_FLOW_COUNT));
+    let way = direction.as_deref().map(names::way).transpose()?;
+    let (probe, books) = daemon
+        .with(move |supervisor| Ok((Probe::new(supervisor.running()?, &name), Books::new(&supervisor.engine)?)))
+        .await?;
+    let measure = move || {
+        let is_plan = way.is_some() || probe.is_err();
+        let of_plan = is_plan.then(|| books.heaviest(&rule, way.unwrap_or(Direction::Egress), count)).flatten();
+        of_plan.map_or_else(|| probe.map(|probe| probe.measure(count)), Ok)
+    };
+    Ok(Json(spawn_blocking(measure).await??))
+}
+
+async fn subscriber(State(daemon): State<Handle>, Body(request): Body<SubscriberRequest>) -> Answer<SubscriberReport> {
+    let books = daemon.with(|supervisor| Books::new(&supervisor.engine)).await?;
+    Ok(Json(spawn_blocking(move || books.report(&request.subscriber)).await??))
+}
+
+async fn subscribers(State(daemon): State<Handle>) -> Result<Response, Failure> {
+    let books = daemon.with(|supervisor| Books::new(&supervisor.engine)).await?;
+    // Even turning a million of them into JSON would hold the other clients up.
+    Ok(spawn_blocking(move || Json(books.statement()).into_response()).await?)
 }
 
 async fn explain_packet(State(daemon): State<Handle>, Body(question): Body<Question>) -> Answer<Explanation> {
     let policy = daemon.with(|supervisor| Ok(supervisor.running()?.policy.clone())).await?;
-    Ok(Json(tokio::task::spawn_blocking(move || explain(&policy, &question)).await??))
+    Ok(Json(spawn_blocking(move || explain(&policy, &question)).await??))
 }
 
 async fn apply(State(daemon): State<Handle>, Body(request): Body<ApplyRequest>) -> Answer<Applied> {
@@ -127,8 +157,8 @@ async fn confirm(State(daemon): State<Handle>) -> Answer<Value> {
 async fn add_overrides(State(daemon): State<Handle>, Body(request): Body<OverrideRequest>) -> Answer<OverridesChanged> {
     let duration = request.duration.as_deref().map(parse::duration).transpose()?;
     let add = move |supervisor: &mut Supervisor| {
-        let added: Vec<_> = request.overrides.into_iter().map(|setting| Override::new(setting, duration)).collect();
-        supervisor.add_overrides(&added)?;
+        let mut added: Vec<_> = request.overrides.into_iter().map(|setting| Override::new(setting, duration)).collect();
+        supervisor.add_overrides(&mut added)?;
         describe(supervisor, added, Vec::new())
     };
     Ok(Json(daemon.with(add).await?))
@@ -140,7 +170,12 @@ async fn unset(State(daemon): State<Handle>, Body(request): Body<UnsetRequest>) 
         return Err(Problem::new("it is not clear what to unset", "give either `target` or `all`").into());
     }
     let remove = move |supervisor: &mut Supervisor| {
-        let goes = |entry: &Override| target.as_ref().is_none_or(|target| entry.setting.concerns(target));
+        let names = target.as_ref().map(|target| [target.clone(), supervisor.lasting_name(target)]);
+        let goes = |entry: &Override| match (&names, &entry.setting) {
+            (None, _) => true,
+            (Some([_, lasting]), Setting::Set { rule, .. }) => rule == lasting,
+            (Some([typed, _]), setting) => setting.concerns(typed),
+        };
         let removed = supervisor.remove_overrides(goes, Strictness::Strict)?;
         match &target {
             Some(target) if removed.is_empty() => Err(anyhow!("{target:?} has no override; `sluis status` lists them")),
@@ -153,7 +188,9 @@ async fn unset(State(daemon): State<Handle>, Body(request): Body<UnsetRequest>) 
 fn describe(supervisor: &Supervisor, added: Vec<Override>, removed: Vec<Override>) -> Result<OverridesChanged> {
     let running = supervisor.running()?;
     let names: Vec<_> = added.iter().chain(&removed).filter_map(|entry| entry.setting.rule_name()).collect();
-    let rules = running.policy.rules.iter().filter(|rule| names.contains(&rule.name));
+    let rules = running.policy.traffic_entries().filter(|rule| {
+        names.iter().any(|name| [Some(&*rule.name), rule.name.strip_prefix(OWN_PLAN_PREFIX)].contains(&Some(name)))
+    });
     let rules = rules.map(|rule| RuleReport::new(rule, &running.interfaces)).collect();
     Ok(OverridesChanged { added, removed, rules, warnings: supervisor.notices() })
 }

@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub const MAX_SHOWN: usize = 100_000;
-const MEASURING_TIME: Duration = Duration::from_millis(400);
+pub const MEASURING_TIME: Duration = Duration::from_millis(400);
 
 /// A rule's buckets. Reading them needs nothing else of the daemon, so it holds nothing else up.
 pub struct Probe {
@@ -42,44 +42,60 @@ impl Probe {
         Ok(Self { name: name.to_owned(), rule, states: running.datapath.rule_states()?, keyed })
     }
 
-    /// Ranks the keys by what they offer right now, and then by what they have offered in all.
     pub fn measure(self, count: usize) -> FlowsReport {
-        let mut report = FlowsReport {
-            rule: self.name.clone(),
-            shared: self.level(&self.states[self.rule.buckets_id as usize].shared),
-            keys: None,
-            flows: Vec::new(),
-        };
+        let shared = Some(self.level(&self.states[self.rule.buckets_id as usize].shared));
+        let mut report = FlowsReport { rule: self.name.clone(), shared, keys: None, flows: Vec::new() };
         let Some((per, cells)) = &self.keyed else { return report };
-        let slots = &cells[..self.rule.keying.slots as usize];
-        let (start_ns, earlier_bytes) = (now_ns(), slots.iter().map(|cell| cell.bytes.get()).collect::<Vec<_>>());
-        thread::sleep(MEASURING_TIME);
-
-        let (elapsed_ns, mut heaviest, mut keys) = (now_ns() - start_ns, BinaryHeap::new(), 0);
-        for ((slot, cell), earlier) in (0..).zip(slots).zip(earlier_bytes).filter(|((_, cell), _)| cell.tag.get() != 0)
-        {
-            let bytes = cell.bytes.get();
-            // The count starts again when another key takes the slot.
-            let weight = Reverse((bytes.checked_sub(earlier).unwrap_or(bytes), bytes, slot));
-            if heaviest.len() < count.min(MAX_SHOWN) {
-                heaviest.push(weight);
-            } else if let Some(mut lightest) = heaviest.peek_mut().filter(|lightest| weight < **lightest) {
-                *lightest = weight;
-            }
-            keys += 1;
-        }
-        let flow = |Reverse((new_bytes, bytes, slot)): Reverse<(u64, u64, u32)>| FlowReport {
+        let bytes_of =
+            |slot: u32| Some(&cells[slot as usize]).filter(|cell| cell.tag.get() != 0).map(|cell| cell.bytes.get());
+        let heaviest = Heaviest::measure(0..self.rule.keying.slots, bytes_of, count);
+        let flow = |(slot, offered_bps, bytes)| FlowReport {
             key: per.describe_key(&bytemuck::cast(self.rule.keying.stored_key(cells, slot))),
-            offered_bps: scale(8 * new_bytes, NS_PER_S, elapsed_ns),
+            offered_bps,
             bytes,
-            level: self.level(&slots[slot as usize].buckets),
+            level: self.level(&cells[slot as usize].buckets),
         };
-        (report.keys, report.flows) = (Some(keys), heaviest.into_sorted_vec().into_iter().map(flow).collect());
+        (report.keys, report.flows) = (Some(heaviest.key_count), heaviest.ranking.into_iter().map(flow).collect());
         report
     }
 
     fn level(&self, buckets: &Buckets) -> Level {
         let supply = self.rule.profiles.committed.at(now_ns());
         Level::new(self.rule.unit, supply.level(&buckets.committed), supply.burst())
+    }
+}
+
+pub struct Heaviest {
+    /// Heaviest first: the key, its bit/s, and its bytes.
+    pub ranking: Vec<(u32, u64, u64)>,
+    pub key_count: u64,
+}
+
+impl Heaviest {
+    /// Ranks `keys` by what they offer right now, and then by what they have offered in all.
+    /// `bytes_of` gives `None` for one that is not in use.
+    pub fn measure(
+        keys: impl Iterator<Item = u32> + Clone,
+        bytes_of: impl Fn(u32) -> Option<u64>,
+        count: usize,
+    ) -> Self {
+        let (start_ns, earlier_bytes) =
+            (now_ns(), keys.clone().map(|key| bytes_of(key).unwrap_or(0)).collect::<Vec<_>>());
+        thread::sleep(MEASURING_TIME);
+
+        let (elapsed_ns, mut heaviest, mut key_count) = (now_ns() - start_ns, BinaryHeap::new(), 0);
+        for (key, earlier) in keys.zip(earlier_bytes) {
+            let Some(bytes) = bytes_of(key) else { continue };
+            // A slot's count starts again when another key takes it.
+            let weight = Reverse((bytes.checked_sub(earlier).unwrap_or(bytes), bytes, key));
+            if heaviest.len() < count.min(MAX_SHOWN) {
+                heaviest.push(weight);
+            } else if let Some(mut lightest) = heaviest.peek_mut().filter(|lightest| weight < **lightest) {
+                *lightest = weight;
+            }
+            key_count += 1;
+        }
+        let rank = |Reverse((new_bytes, bytes, key))| (key, scale(8 * new_bytes, NS_PER_S, elapsed_ns), bytes);
+        Self { ranking: heaviest.into_sorted_vec().into_iter().map(rank).collect(), key_count }
     }
 }

@@ -6,6 +6,7 @@ mod metrics;
 pub mod overrides;
 pub mod reload;
 mod status;
+pub mod subscribers;
 mod supervisor;
 
 use std::{
@@ -102,8 +103,11 @@ pub async fn run(state_dir: &StateDir, files: Files) -> Result<()> {
         supervisor.map_or(Ok(()), |mut supervisor| supervisor.roll_back())?;
         log::info!("leaving the limits in force for the next daemon");
     } else {
-        drop(supervisor);
+        let ledger = supervisor.map(|supervisor| supervisor.engine.ledger).unwrap_or_default();
+        // Before, in case we die halfway; and after, when nothing counts any more.
+        let saved_before = ledger.save(state_dir);
         Engine::remove_all(state_dir, &lock)?;
+        ledger.save(state_dir).or(saved_before).context("the subscribers' counters are lost")?;
         state_dir.remove::<Origin>()?;
         log::info!("all limits removed");
     }
@@ -114,12 +118,12 @@ pub async fn run(state_dir: &StateDir, files: Files) -> Result<()> {
 async fn repeat(handle: &Handle, wait: impl AsyncFn(), chore: fn(&mut Supervisor) -> Result<()>) {
     let mut last_failure = None;
     loop {
+        wait().await;
         let failure = handle.with(chore).await.err().map(|error| format!("{error:#}"));
         if let Some(words) = failure.as_ref().filter(|_| failure != last_failure) {
             log::warn!("{}", printable(words));
         }
         last_failure = failure;
-        wait().await;
     }
 }
 

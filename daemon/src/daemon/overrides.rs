@@ -12,9 +12,8 @@ use sluis_core::{size::Unit, tables::Direction};
 use crate::{
     kernel::system::now_ns,
     policy::{
-        Policy, Rule, ScreenedPrefix, Treatment,
+        Policy, Role, Rule, ScreenedPrefix, Treatment,
         limit::{Action, Limit},
-        matching::Match,
         names, parse_interface, parse_prefix,
     },
     problem::Problem,
@@ -49,11 +48,26 @@ pub struct Override {
 #[serde(tag = "kind", rename_all = "lowercase", deny_unknown_fields)]
 pub enum Setting {
     Limit(InterfaceLimit),
-    Set { rule: String, cir: String },
-    Enable { rule: String },
-    Disable { rule: String },
-    Block { address: String },
-    Allow { address: String },
+    /// `rule` may also be a group or a subscriber.
+    Set {
+        rule: String,
+        cir: String,
+        /// `down` or `up`, for one direction of a subscriber.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        direction: Option<String>,
+    },
+    Enable {
+        rule: String,
+    },
+    Disable {
+        rule: String,
+    },
+    Block {
+        address: String,
+    },
+    Allow {
+        address: String,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,7 +84,7 @@ pub struct InterfaceLimit {
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Subject<'a> {
     Limit(&'a str, Direction),
-    Rate(&'a str),
+    Rate(&'a str, Option<&'a str>),
     State(&'a str),
     Prefix(Option<IpNet>),
 }
@@ -128,7 +142,9 @@ impl Override {
         match &self.setting {
             // It goes last, so that it opens no way round a rule of the files.
             Setting::Limit(limit) => policy.push_rule(limit.rule()?)?,
-            Setting::Set { rule, cir } => policy.set_cir(rule, parse::rate(cir)?)?,
+            Setting::Set { rule, cir, direction } => {
+                policy.set_cir(rule, direction.as_deref().map(names::way).transpose()?, parse::rate(cir)?)?;
+            }
             Setting::Enable { rule } | Setting::Disable { rule } => {
                 let position = policy.position_of(rule)?;
                 policy.rules[position].enabled = matches!(self.setting, Setting::Enable { .. });
@@ -147,7 +163,7 @@ impl Setting {
     fn subject(&self) -> Subject<'_> {
         match self {
             Self::Limit(limit) => Subject::Limit(&limit.interface, limit.direction),
-            Self::Set { rule, .. } => Subject::Rate(rule),
+            Self::Set { rule, direction, .. } => Subject::Rate(rule, direction.as_deref()),
             Self::Enable { rule } | Self::Disable { rule } => Subject::State(rule),
             Self::Block { address } | Self::Allow { address } => Subject::Prefix(parse_prefix(address).ok()),
         }
@@ -168,7 +184,7 @@ impl Setting {
             || match self.subject() {
                 Subject::Limit(interface, _) => interface == target,
                 Subject::Prefix(prefix) => prefix == parse_prefix(target).ok(),
-                Subject::Rate(_) | Subject::State(_) => false,
+                Subject::Rate(..) | Subject::State(_) => false,
             }
     }
 }
@@ -187,15 +203,13 @@ impl InterfaceLimit {
             ));
         }
         let exceed = if self.shape { Action::Shape } else { Action::Drop };
-        Ok(Rule {
-            name: self.rule_name(),
-            interfaces: vec![parse_interface(&self.interface)?],
-            direction: self.direction,
-            matcher: Match::default(),
-            treatment: Treatment::Limit(Limit { exceed, ..Limit::plain(cir) }),
-            observe: false,
-            enabled: true,
-        })
+        let rule = Rule::new(
+            Role::Rule,
+            self.rule_name(),
+            self.direction,
+            Treatment::Limit(Limit { exceed, ..Limit::plain(cir) }),
+        );
+        Ok(Rule { interfaces: vec![parse_interface(&self.interface)?], ..rule })
     }
 }
 
@@ -208,7 +222,8 @@ impl fmt::Display for Setting {
                     (names::of(names::DIRECTIONS, *direction), if *shape { " --shape" } else { "" });
                 format!("limit {interface} --{direction} {cir}{shape}")
             }
-            Self::Set { rule, cir } => format!("set {rule} --cir {cir}"),
+            Self::Set { rule, cir, direction: None } => format!("set {rule} --cir {cir}"),
+            Self::Set { rule, cir, direction: Some(way) } => format!("set {rule} --cir {cir} --direction {way}"),
             Self::Enable { rule } => format!("enable {rule}"),
             Self::Disable { rule } => format!("disable {rule}"),
             Self::Block { address } => format!("block {address}"),

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::supervisor::{Files, Origin, Supervisor};
 use crate::{
     engine::Strictness,
-    policy::{self, Loaded, difference},
+    policy::{self, Loaded, Policy, difference},
     problem::Problem,
     units::{parse, print},
 };
@@ -24,6 +24,8 @@ pub struct ApplyRequest {
     /// Without it, the files that were read last.
     pub path: Option<PathBuf>,
     pub dry_run: bool,
+    /// Go ahead even if most subscribers would be dropped.
+    pub force: bool,
     /// How long it may stay unconfirmed, such as `60s`.
     pub confirm: Option<String>,
 }
@@ -62,6 +64,12 @@ impl Supervisor {
         let Loaded { policy, warnings } = policy::load(&path)?;
         let changes = difference::between(&self.files.policy, &policy, &self.running()?.interfaces);
         let mut warnings = warnings.lines();
+        if let Some(problem) = mass_removal(&self.files.policy, &policy).filter(|_| !request.force) {
+            if !request.dry_run {
+                return Err(problem.into());
+            }
+            warnings.push(problem.to_string());
+        }
         let applied = !request.dry_run && !changes.is_empty();
         if !request.dry_run {
             let (earlier, origin) = (self.files.clone(), Origin { path: Some(path) });
@@ -98,6 +106,17 @@ impl Supervisor {
         log::warn!("the new policy was not confirmed, and has been rolled back");
         Ok(())
     }
+}
+
+/// A truncated export looks like a valid file.
+fn mass_removal(old: &Policy, new: &Policy) -> Option<Problem> {
+    let (missing, all) = (old.subscribers.missing_from(&new.subscribers), old.subscribers.list.len());
+    (2 * missing > all).then(|| {
+        Problem::new(
+            format!("this would drop {missing} of the {all} subscribers"),
+            "check that their file is whole; if it is, use `sluis apply --force`",
+        )
+    })
 }
 
 impl fmt::Display for Applied {

@@ -29,7 +29,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Supervisor {
     state_dir: StateDir,
-    pub(super) engine: Engine,
+    pub engine: Engine,
     pub(super) files: Files,
     pub(super) overrides: Overrides,
     /// For each override, why it has no effect.
@@ -85,6 +85,7 @@ impl Supervisor {
             }
             return Err(error);
         }
+        supervisor.rates.sample(supervisor.engine.running()?)?;
         Ok(supervisor)
     }
 
@@ -114,7 +115,12 @@ impl Supervisor {
     }
 
     /// All of them or none.
-    pub fn add_overrides(&mut self, added: &[Override]) -> Result<()> {
+    pub fn add_overrides(&mut self, added: &mut [Override]) -> Result<()> {
+        for entry in added.iter_mut() {
+            if let Setting::Set { rule, .. } = &mut entry.setting {
+                *rule = self.lasting_name(rule);
+            }
+        }
         let mut overrides = self.overrides.clone();
         added.iter().try_for_each(|entry| overrides.insert(entry.clone()))?;
         let (policy, problems) = overrides.apply_to(&self.files.policy);
@@ -123,6 +129,14 @@ impl Supervisor {
             match &entry.setting {
                 Setting::Limit(limit) => {
                     let rule = limit.rule()?;
+                    ensure!(
+                        !policy
+                            .plans
+                            .iter()
+                            .flat_map(|plan| &plan.interfaces)
+                            .any(|name| rule.covers_interface(name.as_str()) || name.matches(&limit.interface)),
+                        "a rule comes before the subscribers, so this limit would lift their plans; put them in a group instead"
+                    );
                     let mut earlier = policy.rules.iter().take_while(|other| other.name != rule.name);
                     if let Some(earlier) = earlier.find(|earlier| earlier.hides(&rule)) {
                         bail!("rule {:?} takes all that traffic first; change its rate with `sluis set`", earlier.name);
@@ -138,6 +152,12 @@ impl Supervisor {
         self.enforce(self.files.clone(), overrides, Strictness::Strict)?;
         added.iter().for_each(|entry| log::info!("override: {entry}"));
         Ok(())
+    }
+
+    /// A subscriber's id in place of its address, which may be another's tomorrow.
+    pub fn lasting_name(&self, name: &str) -> String {
+        let policy = &self.files.policy;
+        policy.subscriber_named(name).map_or(name, |number| &policy.subscribers.list[number as usize].id).to_owned()
     }
 
     /// Returns those that `goes` picked.
@@ -184,7 +204,8 @@ impl Supervisor {
         } else if self.engine.has_lost_link()? {
             self.reconcile()?;
         }
-        self.engine.charge_htb_lateness(|name| self.rates.per_second(name, |counters| counters.delayed.packets) > 0)
+        self.engine.ready_spare()?;
+        self.engine.charge_htb_lateness(|rule| self.rates.per_second(rule, |counters| counters.delayed.packets) > 0)
     }
 
     /// What a user who has just changed something should know.

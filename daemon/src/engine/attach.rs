@@ -31,7 +31,7 @@ pub fn wanted_hooks(policy: &Policy, interfaces: &[Interface], sites: &Sites, tc
     let mut wanted = WantedHooks::new();
     for link @ (interface, direction) in used_links(policy, interfaces) {
         // `check` refuses such a rule, but it cannot see what two globs have in common, nor an override.
-        let needs_tc = || policy.rules.iter().any(|rule| rule.obstacle_at_xdp().is_some() && runs_on(rule, link));
+        let needs_tc = || policy.traffic_entries().any(|rule| rule.obstacle_at_xdp().is_some() && runs_on(rule, link));
         let kind = match (direction, policy.options_for(&interface.name).ingress_hook) {
             (Direction::Egress, _) | (_, IngressHook::Tc) => tc_kind,
             _ if needs_tc() => tc_kind,

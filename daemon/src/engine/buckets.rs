@@ -14,7 +14,7 @@ pub fn prepare(datapath: &mut DataPath, rules: &[Rule], inheritances: &[Inherita
 
     let states = datapath.rule_states()?;
     for (rule, _) in rules().filter(|(_, inheritance)| !matches!(inheritance, Inheritance::Everything(_))) {
-        states[rule.buckets_id as usize].words().into_iter().for_each(|word| word.set(0));
+        states[rule.buckets_id as usize].words().for_each(|word| word.set(0));
     }
     let keeps_table = |rule: &Rule, inheritance: &Inheritance| {
         matches!(inheritance, Inheritance::Everything(_)) && datapath.has_flow_table(rule.buckets_id)
@@ -37,6 +37,6 @@ pub fn copy(datapath: &DataPath, seeds: &Seeds, old: &Placement, rule: &Rule) ->
     }
     let states = datapath.rule_states()?;
     let [old_words, new_words] = [old.buckets_id, rule.buckets_id].map(|id| states[id as usize].words());
-    new_words.into_iter().zip(old_words).for_each(|(new, old)| new.set(old.get()));
+    new_words.zip(old_words).for_each(|(new, old)| new.set(old.get()));
     Ok(())
 }

@@ -4,9 +4,11 @@ mod attach;
 mod backlog;
 mod buckets;
 mod health;
+pub mod ledger;
 mod placement;
 mod queues;
 mod record;
+mod spare;
 mod switch;
 
 use std::{
@@ -20,16 +22,17 @@ use sluis_core::tables::Rule;
 
 use self::{
     attach::WantedHooks,
+    ledger::Ledger,
     record::{Placement, Record},
 };
 use crate::{
     compile::{
-        Index,
+        ClassBlock, Index,
         queues::{Qdisc, Site, Sites},
     },
     interface::Interface,
     kernel::{bpffs, datapath::DataPath, hooks::HookKind, interfaces, netlink::Netlink, system::Network},
-    policy::Policy,
+    policy::{self, Policy, hierarchy::Hierarchy},
     state_dir::{Lock, Saved, StateDir},
 };
 
@@ -41,6 +44,8 @@ pub struct Engine {
     has_fq: OnceLock<bool>,
     record: Record,
     running: Option<Running>,
+    spare: Option<spare::Spare>,
+    pub ledger: Ledger,
     /// The devices whose qdisc is no longer as `running` has it.
     damaged_qdiscs: BTreeSet<u32>,
 }
@@ -54,8 +59,12 @@ pub struct Running {
     index: Arc<Index>,
     /// By device index.
     qdiscs: BTreeMap<u32, Qdisc>,
-    /// In the policy's order.
+    /// One for each of the policy's entries.
     pub rules: Vec<Rule>,
+    pub hierarchy: Hierarchy,
+    blocks: Vec<ClassBlock>,
+    /// For each subscriber, the index of its account.
+    pub accounts: Arc<[u32]>,
     pub datapath: DataPath,
     /// What could not be set up, by interface index.
     pub faults: BTreeMap<u32, String>,
@@ -73,7 +82,7 @@ pub enum Strictness {
 
 impl Running {
     fn placements(&self) -> BTreeMap<String, Placement> {
-        self.policy.rules.iter().map(|rule| rule.name.clone()).zip(self.rules.iter().map(Placement::of)).collect()
+        self.policy.entries().map(policy::Rule::key).zip(self.rules.iter().map(Placement::of)).collect()
     }
 }
 
@@ -91,7 +100,10 @@ impl Engine {
                 anyhow!("cannot adopt {}: {error:#}; use the sluis that made it, or `sluis off`", pins.display())
             })?;
             log::info!("adopting the limits that the last daemon left");
-            return Self::new(state_dir, record);
+            return Ok(Self {
+                ledger: Ledger::new(DataPath::pinned_account_pages(&pins)?),
+                ..Self::new(state_dir, record)?
+            });
         }
         Self::remove_all(state_dir, lock)?;
         let engine = Self::new(state_dir, Record::new(network)?)?;
@@ -110,6 +122,8 @@ impl Engine {
             has_fq: OnceLock::new(),
             record,
             running: None,
+            spare: None,
+            ledger: Ledger::default(),
             damaged_qdiscs: BTreeSet::new(),
         })
     }

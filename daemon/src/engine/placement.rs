@@ -8,8 +8,8 @@ use sluis_core::tables::{RULE_IDS, Rule};
 
 use super::record::Placement;
 use crate::{
-    compile::{Machine, queues::class_count},
-    policy::Policy,
+    compile::{BLANK_COHORTS, ClassBlock, Compiled},
+    policy::{self, Policy},
 };
 
 /// What a rule takes over from the running rule of the same name.
@@ -24,19 +24,19 @@ pub enum Inheritance {
 }
 
 /// Sets the ids in `rules`. A new id is one that no running rule holds.
-pub fn place(running: &BTreeMap<String, Placement>, policy: &Policy, rules: &mut [Rule]) -> Vec<Inheritance> {
+pub fn place(running: &BTreeMap<String, Placement>, policy: &Policy, rules: &mut [Rule]) -> Result<Vec<Inheritance>> {
     let free_ids = |held: fn(&Placement) -> u32| {
         let held: HashSet<u32> = running.values().map(held).collect();
         let mut free = (0..RULE_IDS).filter(move |id| !held.contains(id));
-        move || free.next().expect("there are ids for two whole policies")
+        move || free.next().context("too many rules, plans and groups are new at once; apply them in two steps")
     };
     let mut new_counters_id = free_ids(|placement| placement.counters_id);
     let mut new_buckets_id = free_ids(|placement| placement.buckets_id);
 
-    let place_one = |(name, rule): (&str, &mut Rule)| {
-        let Some(&old) = running.get(name) else {
-            (rule.counters_id, rule.buckets_id) = (new_counters_id(), new_buckets_id());
-            return Inheritance::Nothing;
+    let place_one = |(key, rule): (String, &mut Rule)| {
+        let Some(&old) = running.get(&key) else {
+            (rule.counters_id, rule.buckets_id) = (new_counters_id()?, new_buckets_id()?);
+            return Ok(Inheritance::Nothing);
         };
         let same_keys = old.keying.masks == rule.keying.masks && (old.keying.slots == 0) == (rule.keying.slots == 0);
         let inheritance = match old.profiles.is_some() && old.unit == rule.unit && same_keys {
@@ -45,42 +45,42 @@ pub fn place(running: &BTreeMap<String, Placement>, policy: &Policy, rules: &mut
             false => Inheritance::Counters,
         };
         rule.counters_id = old.counters_id;
-        rule.buckets_id = if inheritance == Inheritance::Everything(old) { old.buckets_id } else { new_buckets_id() };
-        inheritance
+        rule.buckets_id = if inheritance == Inheritance::Everything(old) { old.buckets_id } else { new_buckets_id()? };
+        rule.lineage = inheritance.levels_from().map_or(rule.lineage, |old| old.lineage);
+        Ok(inheritance)
     };
-    policy.rules.iter().map(|rule| rule.name.as_str()).zip(rules).map(place_one).collect()
+    policy.entries().map(policy::Rule::key).zip(rules).map(place_one).collect()
 }
 
-/// Gives each rule that shapes on HTB its class numbers. A rule that keeps its buckets keeps its
-/// classes, and the packets in them.
+/// Gives each block its HTB class numbers. One that has not changed keeps them.
 pub fn place_classes(
-    running: &BTreeMap<String, Placement>,
-    policy: &Policy,
-    rules: &mut [Rule],
-    inheritances: &[Inheritance],
-    machine: &Machine,
+    running: &BTreeMap<String, (u32, u32)>,
+    blocks: &mut [ClassBlock],
+    compiled: &mut Compiled,
 ) -> Result<()> {
     const END_OF_CLASSES: u32 = 0xffff;
-    let mut taken: BTreeSet<(u32, u32)> = running.values().map(|placement| placement.classes).collect();
-    taken.extend([(0, 1), (END_OF_CLASSES, END_OF_CLASSES)]);
-    for ((rule, compiled), inheritance) in
-        policy.rules.iter().zip(rules).zip(inheritances).filter(|((rule, _), _)| machine.shapes_on_htb(rule))
-    {
-        let count = class_count(compiled);
-        compiled.shaping.first_class = match inheritance {
-            Inheritance::Everything(Placement { classes: (first @ 1.., _), .. }) => *first,
+    let taken: BTreeSet<_> = running.values().copied().chain([(0, 1), (END_OF_CLASSES, END_OF_CLASSES)]).collect();
+    let mut gaps: Vec<_> = taken.iter().zip(taken.iter().skip(1)).map(|(one, next)| one.1..next.0).collect();
+    gaps.retain(|gap| !gap.is_empty());
+    for block in blocks {
+        let count = block.count();
+        block.first = match running.get(&block.name) {
+            Some(&(first, end)) if end - first == count => first,
             _ => {
-                let mut gaps = taken.iter().zip(taken.iter().skip(1));
-                let (&(_, first), _) = gaps.find(|(one, next)| one.1 + count <= next.0).with_context(|| {
-                    format!(
-                        "HTB has no classes left for rule {:?}; lower `max-flows` in the rules that shape",
-                        rule.name
-                    )
-                })?;
-                taken.insert((first, first + count));
-                first
+                let gap = gaps.iter_mut().find(|gap| gap.len() >= count as usize);
+                let gap =
+                    gap.context("HTB has no classes left; lower `max-flows` in the rules that shape, or use fq")?;
+                gap.start += count;
+                gap.start - count
             }
         };
+        match block.node.checked_sub(compiled.rules.len()) {
+            None => compiled.rules[block.node].shaping.first_class = block.first,
+            Some(cohort) => {
+                let cohort = &mut compiled.cohorts[BLANK_COHORTS + cohort];
+                (cohort.first_class, cohort.lanes) = (block.first, block.keys.unwrap_or(0));
+            }
+        }
     }
     Ok(())
 }
@@ -97,11 +97,7 @@ impl Inheritance {
 
 impl Placement {
     pub fn of(rule: &Rule) -> Self {
-        let Rule { counters_id, buckets_id, unit, keying, profiles, .. } = *rule;
-        let classes = match rule.shaping.first_class {
-            0 => (0, 0),
-            first => (first, first + class_count(rule)),
-        };
-        Self { counters_id, buckets_id, unit, keying, classes, profiles: Some(profiles) }
+        let Rule { counters_id, buckets_id, unit, keying, lineage, profiles, .. } = *rule;
+        Self { counters_id, buckets_id, unit, keying, lineage, profiles: Some(profiles) }
     }
 }

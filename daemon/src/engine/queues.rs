@@ -1,6 +1,6 @@
 //! Sets up the IFB devices and qdiscs that a policy needs, and restores what was there before.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use sluis_core::tables::Direction;
@@ -17,7 +17,7 @@ use crate::{
         features::has_fq,
         hooks::HookKind,
         interfaces::{self, IFB_PREFIX},
-        qdiscs::Root,
+        qdiscs::{Root, parents_first},
     },
     policy::{Backend, Policy},
 };
@@ -31,7 +31,7 @@ impl Engine {
         }
         let (mut sites, mut ifbs) = (Sites::new(), BTreeMap::new());
         for link @ (interface, direction) in used_links(policy, interfaces) {
-            if !policy.rules.iter().any(|rule| rule.holds_packets() && runs_on(rule, link)) {
+            if !policy.traffic_entries().any(|rule| rule.holds_packets() && runs_on(rule, link)) {
                 continue;
             }
             let best = if *self.has_fq.get_or_init(has_fq) { Backend::Fq } else { Backend::Htb };
@@ -107,12 +107,11 @@ impl Engine {
                 if ours != Some(backend) {
                     root.add_htb()?;
                 }
-                let is_there =
-                    |minor, class| matches!(current, Some(Qdisc::Htb(current)) if current.get(minor) == Some(class));
-                classes
-                    .iter()
-                    .filter(|(minor, class)| !is_there(*minor, *class))
-                    .try_for_each(|(minor, class)| root.put_class(*minor, class))?;
+                let is_there = |minor: &u16| matches!(current, Some(Qdisc::Htb(current)) if current.get(minor) == classes.get(minor));
+                let missing = classes.keys().copied().filter(|minor| !is_there(minor));
+                for minor in parents_first(missing, |minor| Some(classes.get(&minor)?.parent)) {
+                    root.put_class(minor, &classes[&minor])?;
+                }
             }
         }
         Ok(())
@@ -134,8 +133,9 @@ impl Engine {
             match (kept.get(&ifindex), self.own_root(ifindex)?) {
                 (Some(Qdisc::Htb(classes)), Some(Backend::Htb)) => {
                     let root = self.root(ifindex, Backend::Htb);
-                    let unused: BTreeSet<u16> =
-                        root.classes()?.into_keys().filter(|minor| !classes.contains_key(minor)).collect();
+                    let found = root.classes()?;
+                    let unused = found.keys().copied().filter(|minor| !classes.contains_key(minor));
+                    let unused = parents_first(unused, |minor| Some(found.get(&minor)?.0));
                     unused.into_iter().rev().try_for_each(|minor| root.delete_class(minor))?;
                 }
                 (Some(_), _) => {}

@@ -22,6 +22,10 @@ pub struct Record {
     pub seeds: Seeds,
     pub filter_handle: u32,
     pub rules: BTreeMap<String, Placement>,
+    /// By the name of their block: where its HTB classes start and end.
+    pub classes: BTreeMap<String, (u32, u32)>,
+    /// Whether the counters of the last stop are in the accounts.
+    pub has_restored_balances: bool,
     /// Every hook that may hold a program of ours.
     pub hooks: BTreeSet<Hook>,
     /// The interfaces whose clsact qdisc we made.
@@ -50,6 +54,8 @@ impl Record {
             seeds: system::random_seeds()?,
             filter_handle: system::random_seeds()?.0[0][0] as u32,
             rules: BTreeMap::new(),
+            classes: BTreeMap::new(),
+            has_restored_balances: false,
             hooks: BTreeSet::new(),
             clsact_owned: BTreeSet::new(),
             qdiscs: BTreeMap::new(),
@@ -65,8 +71,7 @@ pub struct Placement {
     pub buckets_id: u32,
     pub unit: Unit,
     pub keying: Keying,
-    /// Where its HTB classes start and end; both 0 if it has none.
-    pub classes: (u32, u32),
+    pub lineage: u64,
     /// `None` while the rate is being changed: after a crash then, nobody knows which clock ran.
     pub profiles: Option<Profiles>,
 }

@@ -17,13 +17,16 @@ use super::{
     Engine, Running, Strictness,
     attach::{Duty, wanted_hooks},
     buckets,
+    ledger::Balances,
     placement::{Inheritance, place, place_classes},
     record::{Placement, Record},
+    spare::Spare,
 };
 use crate::{
-    compile::{Index, Machine, compile, queues},
+    compile::{Compiled, Index, Machine, class_blocks, compile, queues},
     kernel::{datapath::DataPath, hooks::Hook, system::now_ns},
     policy::Policy,
+    simulation::Simulation,
     units::print::printable,
 };
 
@@ -42,10 +45,16 @@ impl Engine {
             return Err(error);
         }
         self.record.rules = next.placements();
-        if let Err(error) = self.tidy_up(&next, &before, &inheritances) {
-            log::warn!("cannot tidy up after a change of policy: {error:#}");
-        }
-        let known = self.running.take().map(|running| running.faults).unwrap_or_default();
+        self.record.classes =
+            next.blocks.iter().map(|block| (block.name.clone(), (block.first, block.first + block.count()))).collect();
+        let tidied = self.tidy_up(&next, &before, &inheritances);
+        let is_tidy =
+            tidied.inspect_err(|error| log::warn!("cannot tidy up after a change of policy: {error:#}")).is_ok();
+        let (known, retired) = self.running.take().map(|running| (running.faults, running.datapath)).unzip();
+        // After any mishap it may still be on a hook.
+        self.spare =
+            retired.filter(|_| is_tidy && next.faults.is_empty()).map(|datapath| Spare { datapath, is_in_use: true });
+        let known = known.unwrap_or_default();
         for (_, fault) in next.faults.iter().filter(|(ifindex, fault)| known.get(ifindex) != Some(fault)) {
             log::warn!("{}", printable(fault));
         }
@@ -62,18 +71,50 @@ impl Engine {
         let unchanged =
             self.running.as_ref().filter(|running| Index::serves_both(&running.policy.rules, &policy.rules));
         let index = unchanged.map_or_else(|| Arc::new(Index::new(&policy.rules)), |running| running.index.clone());
-        let machine = Machine { interfaces: &interfaces, sites: &sites, seeds: self.record.seeds, now_ns: now_ns() };
+        if !self.record.has_restored_balances && !policy.subscribers.list.is_empty() {
+            self.restore_balances()?;
+        }
+        let allotment =
+            self.ledger.allot(&policy.subscribers, self.running.as_ref().map_or(&[], |running| &running.accounts))?;
+        let (accounts, seeds) = (&allotment.accounts, self.record.seeds);
+        let machine = Machine { interfaces: &interfaces, sites: &sites, accounts, seeds, now_ns: now_ns() };
         let mut compiled = compile(&policy, Index::clone(&index), &machine);
 
-        let inheritances = place(&self.record.rules, &policy, &mut compiled.rules);
-        place_classes(&self.record.rules, &policy, &mut compiled.rules, &inheritances, &machine)?;
-        let qdiscs = queues::qdiscs(&policy, &compiled.rules, &interfaces, &sites);
-        let datapath = DataPath::new(&compiled, Some(&self.pins))?;
-        let (rules, faults) = (compiled.rules, BTreeMap::new());
-        Ok((
-            Running { policy, index, interfaces, hooks, sites, qdiscs, rules, datapath, faults, strictness },
-            inheritances,
-        ))
+        let inheritances = place(&self.record.rules, &policy, &mut compiled.rules)?;
+        let mut blocks = class_blocks(&policy, &compiled, &machine);
+        place_classes(&self.record.classes, &mut blocks, &mut compiled)?;
+        let qdiscs = queues::qdiscs(&policy, &compiled, &blocks, &machine);
+        let datapath = self.datapath_for(&compiled)?;
+        self.ledger.open(&datapath, &policy.subscribers, &allotment)?;
+        let (Compiled { rules, hierarchy, .. }, accounts, faults) =
+            (compiled, allotment.accounts.into(), BTreeMap::new());
+        let next = Running {
+            policy,
+            index,
+            interfaces,
+            hooks,
+            sites,
+            qdiscs,
+            rules,
+            hierarchy,
+            blocks,
+            accounts,
+            datapath,
+            faults,
+            strictness,
+        };
+        Ok((next, inheritances))
+    }
+
+    /// Before any subscriber has an account, so a crash in between only means doing it again.
+    fn restore_balances(&mut self) -> Result<()> {
+        if let Some(balances) = self.state_dir.load::<Balances>()? {
+            // Any policy's tables lead to the shared maps.
+            let no_policy = Simulation::new(&Policy::default(), &[]).compiled;
+            self.ledger.restore(&DataPath::new(&no_policy, Some(&self.pins))?, &balances)?;
+        }
+        self.record.has_restored_balances = true;
+        self.save()
     }
 
     fn prepare(&mut self, next: &mut Running, inheritances: &[Inheritance]) -> Result<()> {
@@ -82,8 +123,8 @@ impl Engine {
         }
         buckets::prepare(&mut next.datapath, &next.rules, inheritances)?;
 
-        for (rule, compiled) in next.policy.rules.iter().zip(&next.rules) {
-            if let Some(placement) = self.record.rules.get_mut(&rule.name) {
+        for (rule, compiled) in next.policy.entries().zip(&next.rules) {
+            if let Some(placement) = self.record.rules.get_mut(&rule.key()) {
                 placement.profiles.take_if(|running| !running.keeps_pace_with(&compiled.profiles));
             }
         }
@@ -129,8 +170,8 @@ impl Engine {
     }
 
     fn tidy_up(&mut self, running: &Running, before: &Record, inheritances: &[Inheritance]) -> Result<()> {
-        for (rule, inheritance) in running.rules.iter().zip(inheritances) {
-            inheritance.levels_from().map_or(Ok(()), |old| self.settle_debts(running, old, rule))?;
+        for (entry, inheritance) in inheritances.iter().enumerate() {
+            inheritance.levels_from().map_or(Ok(()), |old| self.settle_debts(running, old, entry))?;
         }
         self.save()?;
         // A daemon that died in the middle of a change has left tables that no record names.

@@ -2,6 +2,7 @@
 //! with the policies before and after it.
 
 use std::{
+    ops::Range,
     os::fd::{AsFd, BorrowedFd},
     path::Path,
 };
@@ -17,7 +18,9 @@ use bytemuck::Pod;
 use sluis_core::{
     counters::{RuleCounters, Totals},
     flows::Cell,
-    tables::{Rule, RuleState, VIRTUAL_CLOCK_WORD},
+    subscriber::{ACCOUNT_PAGES, ACCOUNTS_PER_PAGE, Account},
+    tables::{Layout, RULE_IDS, Rule, RuleState, VIRTUAL_CLOCK_WORD},
+    word::Word,
 };
 
 use super::{bpf, mapped::Mapped};
@@ -25,8 +28,11 @@ use crate::compile::Compiled;
 
 static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sluis.bpf.o"));
 
+const OWN_MAPS: [&str; 4] = ["WORDS", "LINKS", "RULES", "COHORTS"];
+const ANCHORS_SECTION: &str = ".data.anchors";
 /// The maps that outlive a policy.
-const SHARED_MAPS: [&str; 6] = ["BUCKETS", "QUEUED_FLOWS", "FLOW_TABLES", "FRAGMENTS", "COUNTERS", "TOTALS"];
+const SHARED_MAPS: [&str; 8] =
+    ["BUCKETS", "ACCOUNTS", "LANES", "QUEUED_FLOWS", "FLOW_TABLES", "FRAGMENTS", "COUNTERS", "TOTALS"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProgramKind {
@@ -61,28 +67,74 @@ struct Plain<T>(T);
 // SAFETY: aya asks for a type that any bytes are valid for, which is what `bytemuck::Pod` promises.
 unsafe impl<T: Pod> aya::Pod for Plain<T> {}
 
-pub struct DataPath(Ebpf);
+/// All that a loaded program is bound to. Verifying one takes longer than the rest of a reload, so
+/// a policy takes over a spare one of its form if it can.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Form {
+    layout: Layout,
+    /// The room in each of [`OWN_MAPS`].
+    capacities: [u32; OWN_MAPS.len()],
+}
+
+impl Form {
+    pub fn of(compiled: &Compiled) -> Self {
+        let Compiled { layout, words, links, rules, cohorts, .. } = compiled;
+        // With room to grow, so that most changes leave it the same.
+        let room = |length: usize, least: usize| {
+            length.max(least).next_multiple_of((length / 4).next_power_of_two().max(least)) as u32
+        };
+        Self {
+            layout: *layout,
+            capacities: [
+                room(words.len(), 4096),
+                room(links.len(), 64),
+                room(rules.len(), 64),
+                room(cohorts.len(), 64),
+            ],
+        }
+    }
+}
+
+pub struct DataPath {
+    ebpf: Ebpf,
+    pub form: Form,
+}
 
 impl DataPath {
-    /// Creates the policy's tables. The shared maps are taken from `pins`, or are made and pinned
-    /// there. No program is loaded yet.
+    /// With the policy's tables filled in, and no program loaded yet.
     pub fn new(compiled: &Compiled, pins: Option<&Path>) -> Result<Self> {
+        let mut datapath = Self::blank(Form::of(compiled), pins)?;
+        datapath.fill(compiled).map(|()| datapath)
+    }
+
+    /// The shared maps are taken from `pins`, or are made and pinned there.
+    pub fn blank(form: Form, pins: Option<&Path>) -> Result<Self> {
         let mut loader = EbpfLoader::new();
-        loader
-            .btf(None)
-            .verifier_log_level(VerifierLogLevel::STATS)
-            .override_global("LAYOUT", bytemuck::bytes_of(&compiled.layout), true)
-            .map_max_entries("WORDS", compiled.words.len() as u32)
-            .map_max_entries("LINKS", compiled.links.len().max(1) as u32)
-            .map_max_entries("RULES", compiled.rules.len().max(1) as u32);
+        loader.btf(None).verifier_log_level(VerifierLogLevel::STATS);
+        loader.override_global("LAYOUT", bytemuck::bytes_of(&form.layout), true);
+        for (name, capacity) in OWN_MAPS.into_iter().zip(form.capacities) {
+            loader.map_max_entries(name, capacity);
+        }
         for (name, folder) in SHARED_MAPS.into_iter().zip(pins.into_iter().cycle()) {
             loader.map_pin_path(name, folder.join(name));
         }
-        let datapath = Self(loader.load(OBJECT).context("the kernel refuses the BPF maps")?);
-        Mapped::new(datapath.map("WORDS")?)?.fill(&compiled.words);
-        Mapped::new(datapath.map("LINKS")?)?.fill(&compiled.links);
-        datapath.write_rules(&compiled.rules)?;
-        Ok(datapath)
+        Ok(Self { ebpf: loader.load(OBJECT).context("the kernel refuses the BPF maps")?, form })
+    }
+
+    /// Only while no packet can reach it. `compiled` is of its form.
+    pub fn fill(&mut self, compiled: &Compiled) -> Result<()> {
+        let anchors = self.ebpf.map_mut(ANCHORS_SECTION).context("no anchors")?;
+        Array::try_from(anchors)?.set(0, Plain(compiled.anchors), 0)?;
+        Mapped::new(self.map("WORDS")?)?.fill(&compiled.words);
+        Mapped::new(self.map("LINKS")?)?.fill(&compiled.links);
+        Mapped::new(self.map("COHORTS")?)?.fill(&compiled.cohorts);
+        self.write_rules(&compiled.rules)
+    }
+
+    /// Returns once every program that was running has ended.
+    pub fn wait_for_packets_in_flight(&self) -> Result<()> {
+        // The kernel does that after any change to an array of maps, and no rule has this place.
+        self.create_flow_tables(&[(RULE_IDS, 1)])
     }
 
     /// Fails unless each shared map in `pins` is of the kind and size that these programs expect.
@@ -110,13 +162,13 @@ impl DataPath {
 
     /// Sets the time of programs that were compiled with a virtual clock.
     pub fn set_virtual_time(&mut self, now_ns: u64) -> Result<()> {
-        let words = self.0.map_mut("WORDS").context("no map WORDS")?;
+        let words = self.ebpf.map_mut("WORDS").context("no map WORDS")?;
         Ok(Array::try_from(words)?.set(VIRTUAL_CLOCK_WORD, now_ns, 0)?)
     }
 
     /// Verifies and loads the program, unless that has been done.
     pub fn load(&mut self, kind: ProgramKind) -> Result<()> {
-        let loaded = match self.0.program_mut(kind.name()) {
+        let loaded = match self.ebpf.program_mut(kind.name()) {
             Some(Program::SchedClassifier(program)) => program.load(),
             Some(Program::Xdp(program)) => program.load(),
             _ => bail!("no program {}", kind.name()),
@@ -128,7 +180,7 @@ impl DataPath {
     }
 
     pub fn program(&self, kind: ProgramKind) -> Result<&Program> {
-        self.0.program(kind.name()).with_context(|| format!("no program {}", kind.name()))
+        self.ebpf.program(kind.name()).with_context(|| format!("no program {}", kind.name()))
     }
 
     pub fn program_fd(&self, kind: ProgramKind) -> Result<BorrowedFd<'_>> {
@@ -137,6 +189,30 @@ impl DataPath {
 
     pub fn rule_states(&self) -> Result<Mapped<RuleState>> {
         Ok(Mapped::new(self.map("BUCKETS")?)?)
+    }
+
+    pub fn lanes(&self) -> Result<Mapped<Word>> {
+        Ok(Mapped::new(self.map("LANES")?)?)
+    }
+
+    /// Those that there are, in order.
+    pub fn account_pages(&self) -> Result<Vec<Mapped<Account>>> {
+        account_pages(self.map("ACCOUNTS")?)
+    }
+
+    /// The same, of an instance that has no policy loaded yet.
+    pub fn pinned_account_pages(pins: &Path) -> Result<Vec<Mapped<Account>>> {
+        let pin = pins.join("ACCOUNTS");
+        if pin.exists() { account_pages(&MapData::from_pin(pin)?) } else { Ok(Vec::new()) }
+    }
+
+    pub fn add_account_pages(&self, numbers: Range<u32>) -> Result<()> {
+        let create = |_| Array::<_, [u64; size_of::<Account>() / 8]>::create(ACCOUNTS_PER_PAGE, BPF_F_MMAPABLE);
+        let pages: Result<Vec<_>, _> = numbers.clone().map(create).collect();
+        let pages = pages.context("the kernel has no memory for the subscribers")?;
+        let entries: Vec<_> = numbers.zip(&pages).map(|(number, page)| (number, page.map().fd().as_fd())).collect();
+        bpf::insert_maps(self.map("ACCOUNTS")?.fd().as_fd(), &entries)
+            .context("cannot install the subscribers' accounts")
     }
 
     /// Makes an empty table for each pair of a `buckets_id` and a cell count.
@@ -176,7 +252,7 @@ impl DataPath {
 
     pub fn clear_counters(&mut self, counters_ids: &[u32]) -> Result<()> {
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
-        let mut counters = PerCpuArray::try_from(self.0.map_mut("COUNTERS").context("no map COUNTERS")?)?;
+        let mut counters = PerCpuArray::try_from(self.ebpf.map_mut("COUNTERS").context("no map COUNTERS")?)?;
         for &id in counters_ids {
             counters.set(id, PerCpuValues::try_from(vec![Plain(RuleCounters::default()); cpus])?, 0)?;
         }
@@ -185,7 +261,7 @@ impl DataPath {
 
     /// `T` is made of `u64` counters.
     fn sum_over_cpus<T: Pod>(&self, name: &str, index: u32) -> Result<T> {
-        let map = PerCpuArray::<_, Plain<T>>::try_from(self.0.map(name).with_context(|| format!("no map {name}"))?)?;
+        let map = PerCpuArray::<_, Plain<T>>::try_from(self.ebpf.map(name).with_context(|| format!("no map {name}"))?)?;
         let mut sum = [T::zeroed()];
         for Plain(one_cpu) in map.get(&index, 0)?.iter() {
             let counts: &[u64] = bytemuck::cast_slice(std::slice::from_ref(one_cpu));
@@ -202,9 +278,14 @@ impl DataPath {
     }
 
     fn map(&self, name: &str) -> Result<&MapData> {
-        match self.0.map(name) {
+        match self.ebpf.map(name) {
             Some(Map::Array(map) | Map::ArrayOfMaps(map)) => Ok(map),
             _ => bail!("no map {name}"),
         }
     }
+}
+
+fn account_pages(directory: &MapData) -> Result<Vec<Mapped<Account>>> {
+    let ids = (0..ACCOUNT_PAGES).map_while(|number| bpf::map_id_at(directory.fd().as_fd(), number).ok());
+    ids.map(|id| Ok(Mapped::new(&MapData::from_id(id)?)?)).collect()
 }

@@ -15,6 +15,9 @@ pub struct Mapped<T> {
 // SAFETY: the mapping belongs to the process, not to a thread, and gives out only `&T`.
 unsafe impl<T: Sync> Send for Mapped<T> {}
 
+// SAFETY: as for `Send`.
+unsafe impl<T: Sync> Sync for Mapped<T> {}
+
 impl<T: Zeroable> Mapped<T> {
     pub fn new(map: &MapData) -> io::Result<Self> {
         let info = map.info().map_err(io::Error::other)?;

@@ -46,6 +46,9 @@ pub struct HtbClass {
     pub ceil_bps: u64,
     pub rate_burst_ns: u64,
     pub ceil_burst_ns: u64,
+    /// Of a leaf, for what it borrows.
+    pub priority: u32,
+    pub quantum_bytes: u32,
     /// For a leaf that needs more than the default queue.
     pub queue_bytes: Option<u32>,
 }
@@ -164,7 +167,8 @@ impl Root<'_> {
             ceil: spec(ceil),
             rate_burst_ticks: ticks(class.rate_burst_ns),
             ceil_burst_ticks: ticks(class.ceil_burst_ns),
-            quantum_bytes: 1514,
+            quantum_bytes: class.quantum_bytes,
+            priority: class.priority,
             ..HtbOptions::default()
         };
         let options =
@@ -186,13 +190,23 @@ impl Root<'_> {
         tc::delete(self.netlink, Object::Class, Position::new(self.ifindex, 0, self.handle(minor)))
     }
 
-    /// By minor number.
-    pub fn classes(self) -> io::Result<HashMap<u16, QueueStatistics>> {
+    /// By minor number: the parent's, and the statistics.
+    pub fn classes(self) -> io::Result<HashMap<u16, (u16, QueueStatistics)>> {
         let classes = tc::list(self.netlink, Object::Class, self.ifindex, 0)?;
-        Ok(classes.iter().map(|class| (class.position.handle as u16, QueueStatistics::of(class))).collect())
+        Ok(classes
+            .iter()
+            .map(|class| (class.position.handle as u16, (class.position.parent as u16, QueueStatistics::of(class))))
+            .collect())
     }
 
     fn leaf(self, minor: u16) -> Position {
         Position::new(self.ifindex, self.handle(minor), 0)
     }
+}
+
+/// `minors`, each parent before its children. `parent_of` gives `None` for a class that it does not know.
+pub fn parents_first(minors: impl Iterator<Item = u16>, parent_of: impl Fn(u16) -> Option<u16>) -> Vec<u16> {
+    let mut minors: Vec<_> = minors.collect();
+    minors.sort_by_cached_key(|&minor| std::iter::successors(Some(minor), |&class| parent_of(class)).count());
+    minors
 }

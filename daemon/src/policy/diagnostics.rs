@@ -7,7 +7,7 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use crate::{problem::Problem, units::print::printable};
 
 /// More than a screenful helps nobody, and a wrong file can hold a million.
-const MAX_SHOWN: usize = 100;
+pub const MAX_SHOWN: usize = 100;
 
 #[derive(Debug)]
 pub struct Source {
@@ -23,7 +23,9 @@ pub struct Place {
 
 impl Place {
     pub fn line(&self) -> usize {
-        1 + self.source.text[..self.span.start].matches('\n').count()
+        let before = &self.source.text[..self.span.start];
+        // Old spreadsheets end their lines with a carriage return alone.
+        1 + before.matches('\n').count().max(before.matches('\r').count())
     }
 }
 
@@ -89,8 +91,8 @@ impl Diagnostics {
 
     fn render_one(&self, Diagnostic { problem, place }: &Diagnostic) -> String {
         let snippet = place.as_ref().map(|place @ Place { source, span }| {
-            let start = source.text[..span.start].rfind('\n').map_or(0, |newline| newline + 1);
-            let line = source.text[start..].lines().next().unwrap_or("");
+            let start = source.text[..span.start].rfind(['\n', '\r']).map_or(0, |newline| newline + 1);
+            let line = source.text[start..].split(['\n', '\r']).next().unwrap_or("");
             let within_line = |offset: usize| (offset - start).min(line.len());
             Snippet::source(line)
                 .line_start(place.line())

@@ -4,8 +4,14 @@ use std::{collections::HashMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::{InterfaceOptions, Policy, Rule, names};
-use crate::{interface::Interface, report::RuleReport, units::print::printable};
+use sluis_core::tables::Direction;
+
+use super::{InterfaceOptions, Policy, Role, Rule, Share, names, subscribers::Subscriber};
+use crate::{
+    interface::Interface,
+    report::{RuleReport, subscribers::Identity},
+    units::print::{self, printable},
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Change {
@@ -27,9 +33,15 @@ pub enum ChangeKind {
 }
 
 pub fn between(old: &Policy, new: &Policy, interfaces: &[Interface]) -> Vec<Change> {
-    let describe = |rule: &Rule| RuleReport::new(rule, interfaces).description();
-    let mut changes = compare("rule", &by_name(old), &by_name(new), |rule| describe(rule));
+    let describe =
+        |rule: &&Rule| [RuleReport::new(rule, interfaces).description(), describe_share(&rule.share)].concat();
+    let mut changes = compare("rule", &by_name(&old.rules), &by_name(&new.rules), describe);
     changes.extend(moves(old, new));
+    changes.extend(compare("group", &by_name(&old.groups), &by_name(&new.groups), |group| describe_group(group)));
+    changes.extend(compare("plan", &by_name(&old.plans), &by_name(&new.plans), |plan| {
+        describe(plan).into_iter().filter(|line| !line.starts_with("match")).collect()
+    }));
+    changes.extend(subscriber_changes(old, new));
     let options = |policy: &'_ Policy| -> Vec<_> {
         policy.interfaces.iter().map(|(pattern, options)| (pattern.as_str().to_owned(), *options)).collect()
     };
@@ -39,8 +51,67 @@ pub fn between(old: &Policy, new: &Policy, interfaces: &[Interface]) -> Vec<Chan
     changes
 }
 
-fn by_name(policy: &Policy) -> Vec<(&str, &Rule)> {
-    policy.rules.iter().map(|rule| (rule.name.as_str(), rule)).collect()
+fn by_name(entries: &[Rule]) -> Vec<(String, &Rule)> {
+    let name = |entry: &Rule| match (entry.role, entry.direction) {
+        (Role::Plan, direction) => Some(format!("{} {}", entry.name, names::of(names::WAYS, direction))),
+        // The second budget of a group says the same as its first.
+        (Role::Group, Direction::Ingress) => None,
+        _ => Some(entry.name.clone()),
+    };
+    entries.iter().filter_map(|entry| Some((name(entry)?, entry))).collect()
+}
+
+fn describe_share(Share { parent, ceil, priority }: &Share) -> Vec<String> {
+    let lines = [
+        ("parent", parent.clone()),
+        ("ceil", ceil.map(print::rate)),
+        ("priority", (*priority != 0).then(|| priority.to_string())),
+    ];
+    lines.into_iter().filter_map(|(label, text)| Some(format!("{label:<9}{}", text?))).collect()
+}
+
+fn describe_group(group: &Rule) -> Vec<String> {
+    let rate = group.limit().map(|limit| match limit.bc {
+        Some(bc) => format!(
+            "rate     CIR {}, Bc {}",
+            print::rate(limit.cir),
+            print::burst(limit.cir.unit, bc.tokens_at(limit.cir))
+        ),
+        None => format!("rate     CIR {}", print::rate(limit.cir)),
+    });
+    rate.into_iter().chain(describe_share(&group.share)).collect()
+}
+
+/// Both lists are in the order of the ids, so one walk finds those that differ.
+fn subscriber_changes(old: &Policy, new: &Policy) -> Vec<Change> {
+    const MAX_LISTED: usize = 100;
+    let [mut olds, mut news] = [old, new].map(|policy| policy.subscribers.list.iter().peekable());
+    let terms = |policy: &'_ Policy, one: &Subscriber| {
+        (policy.plan_name(one).to_owned(), one.group.map(|group| policy.groups[group as usize].name.clone()))
+    };
+    let (mut listed, mut count) = ([Vec::new(), Vec::new()], 0);
+    while let Some(id) = [olds.peek(), news.peek()].into_iter().flatten().map(|one| &*one.id).min() {
+        let pair = [olds.next_if(|one| *one.id == *id), news.next_if(|one| *one.id == *id)];
+        if matches!(pair, [Some(was), Some(is)] if was.addresses == is.addresses && terms(old, was) == terms(new, is)) {
+            continue;
+        }
+        count += 1;
+        for ((policy, one), listed) in [old, new].into_iter().zip(pair).zip(&mut listed).filter(|_| count <= MAX_LISTED)
+        {
+            listed.extend(one.map(|one| (id, Identity::of(policy, one))));
+        }
+    }
+    let mut changes = compare("subscriber", &listed[0], &listed[1], Identity::description);
+    if count > MAX_LISTED {
+        let [before, after] = [old, new].map(|policy| vec![format!("{} in all", policy.subscribers.list.len())]);
+        changes.push(Change {
+            kind: ChangeKind::Changed,
+            subject: format!("{} more subscribers", count - MAX_LISTED),
+            before,
+            after,
+        });
+    }
+    changes
 }
 
 fn describe_options(options: &InterfaceOptions) -> Vec<String> {

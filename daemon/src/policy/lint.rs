@@ -1,10 +1,13 @@
 //! Checks that look at more than one key, or at more than one rule.
 
-use sluis_core::{packet::protocol, size::Unit};
+use std::collections::HashSet;
+
+use sluis_core::{packet::protocol, size::Unit, tables::Direction};
 
 use super::{
-    IngressHook, Policy, Rule,
+    IngressHook, MAX_ENTRIES, Policy, Role, Rule,
     diagnostics::{Diagnostics, Place},
+    hierarchy::{broken_ancestry, overbookings},
     limit::{Action, DEFAULT_BURST_NS, Limit, Marker, STANDARD_FRAME_BYTES},
     ranges::Ranges,
 };
@@ -14,14 +17,25 @@ const MIN_RETRANSMISSION_TIMEOUT_NS: u64 = 200_000_000;
 /// 4 GiB of kernel memory, with address keys.
 const MAX_FLOWS_IN_ALL: u64 = 1 << 26;
 
+#[derive(Clone)]
 pub struct RulePlaces {
     pub name: Place,
     pub bc: Option<Place>,
+    pub parent: Option<Place>,
 }
 
 pub fn find_errors(policy: &Policy, places: &[RulePlaces], errors: &mut Diagnostics) {
+    if let Some(first_too_many) = places.get(MAX_ENTRIES) {
+        let cause =
+            format!("a policy holds at most {MAX_ENTRIES} rules, groups and plans; plans and their groups count twice");
+        return errors.push(Some(first_too_many.name.clone()), Problem::new(cause, "merge some of them"));
+    }
+    // A group that could not be read would seem to be missing.
+    if errors.count() == 0 {
+        find_errors_in_groups(policy, places, errors);
+    }
     let mut flows = 0;
-    for (rule, places) in policy.rules.iter().zip(places) {
+    for (rule, places) in policy.traffic_entries().zip(places) {
         let flows_before = flows;
         flows += rule.limit().and_then(|limit| limit.per.as_ref()).map_or(0, |per| u64::from(per.slots()));
         if flows_before <= MAX_FLOWS_IN_ALL && flows > MAX_FLOWS_IN_ALL {
@@ -32,6 +46,20 @@ pub fn find_errors(policy: &Policy, places: &[RulePlaces], errors: &mut Diagnost
             let cause = format!("this rule cannot run on the XDP hook of {interface}: {obstacle}");
             errors.push(Some(places.name.clone()), Problem::new(cause, r#"set hook = "tc" for that interface"#));
         }
+    }
+}
+
+fn find_errors_in_groups(policy: &Policy, places: &[RulePlaces], errors: &mut Diagnostics) {
+    let groups = policy.groups.iter().map(|group| (group.name.as_str(), group)).collect();
+    let is_second_budget = |entry: &Rule| entry.role == Role::Group && entry.direction == Direction::Ingress;
+    for (child, places) in policy.entries().zip(places).filter(|(entry, _)| !is_second_budget(entry)) {
+        if let Some(problem) = broken_ancestry(&groups, child) {
+            errors.push(places.parent.clone(), problem);
+        }
+    }
+    let mut seen = HashSet::new();
+    for (entry, problem) in overbookings(policy).into_iter().filter(|(_, problem)| seen.insert(problem.cause.clone())) {
+        errors.push(Some(places[entry].name.clone()), problem);
     }
 }
 

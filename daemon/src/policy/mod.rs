@@ -2,33 +2,43 @@
 
 pub mod diagnostics;
 pub mod difference;
+mod edit;
+pub mod hierarchy;
 pub mod limit;
 mod lint;
 pub mod matching;
 pub mod names;
 pub mod ranges;
 mod read;
+pub mod subscribers;
 
-use std::{fmt, net::SocketAddr};
+use std::{collections::BTreeMap, fmt, net::SocketAddr, sync::Arc};
 
 use globset::{Glob, GlobMatcher};
 use ipnet::IpNet;
 pub use read::{Loaded, load, parse, parse_interface, parse_number, parse_prefix};
 use serde::{Deserialize, Serialize};
-use sluis_core::{classify::MAX_RULES, tables::Direction};
-
-use self::{
-    limit::{Limit, Marker},
-    matching::Match,
+use sluis_core::{
+    classify::MAX_RULES,
+    tables::{Direction, RULE_IDS},
 };
+
+use self::{limit::Limit, matching::Match, subscribers::Subscribers};
 use crate::{
     problem::{Problem, closest},
-    units::{Rate, print},
+    units::Rate,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policy {
     pub rules: Vec<Rule>,
+    /// Two for each plan: see [`subscribers::plan_entry`].
+    pub plans: Vec<Rule>,
+    /// Each as egress; then, as ingress, those that have a second budget for that direction.
+    pub groups: Vec<Rule>,
+    pub subscribers: Arc<Subscribers>,
+    /// By subscriber: the plan that an override has made for it alone.
+    pub own_plans: BTreeMap<u32, u32>,
     pub interfaces: Vec<(NamePattern, InterfaceOptions)>,
     pub metrics: Option<SocketAddr>,
     /// These come from overrides only.
@@ -44,13 +54,35 @@ pub struct ScreenedPrefix {
     pub ends_ns: u64,
 }
 
+/// Fewer than there are ids, so that there is room for what a reload adds.
+pub const MAX_ENTRIES: usize = RULE_IDS as usize * 7 / 8;
+
 impl Policy {
+    /// All that has buckets or counters, in the order in which the data path holds them.
+    pub fn entries(&self) -> impl Iterator<Item = &Rule> + Clone {
+        self.traffic_entries().chain(&self.groups)
+    }
+
+    /// Those that take packets.
+    pub fn traffic_entries(&self) -> impl Iterator<Item = &Rule> + Clone {
+        self.rules.iter().chain(&self.plans)
+    }
+
+    pub fn entry(&self, index: usize) -> &Rule {
+        let beyond_rules = || self.plans.iter().chain(&self.groups).nth(index - self.rules.len());
+        self.rules.get(index).or_else(beyond_rules).expect("the index is of this policy")
+    }
+
+    pub fn plan_of(&self, subscriber: u32) -> u32 {
+        self.own_plans.get(&subscriber).copied().unwrap_or(self.subscribers.list[subscriber as usize].plan)
+    }
+
     /// Adds a rule at the end.
     pub fn push_rule(&mut self, rule: Rule) -> Result<(), Problem> {
         if self.rules.iter().any(|other| other.name == rule.name) {
             return Err(Problem::new(format!("the policy has a rule {:?} already", rule.name), "rename that one"));
         }
-        if self.rules.len() >= MAX_RULES {
+        if self.rules.len() >= MAX_RULES || self.entries().count() >= MAX_ENTRIES {
             return Err(Problem::new(format!("a policy holds at most {MAX_RULES} rules"), "remove one first"));
         }
         self.rules.push(rule);
@@ -66,27 +98,10 @@ impl Policy {
         })
     }
 
-    /// A burst that was given as a time, or not at all, follows the new rate.
-    pub fn set_cir(&mut self, name: &str, cir: Rate) -> Result<(), Problem> {
-        let position = self.position_of(name)?;
-        let Treatment::Limit(limit) = &mut self.rules[position].treatment else {
-            return Err(Problem::new(format!("rule {name:?} has an action and no rate"), "change it in the policy"));
-        };
-        let refuse = |cause: &str| Err(Problem::new(cause, format!("its CIR is {}", print::rate(limit.cir))));
-        if cir.unit != limit.cir.unit {
-            return refuse("a rule cannot change between bits and packets");
-        }
-        if matches!(limit.marker, Marker::Rfc2698 { pir } if pir.tokens_per_s < cir.tokens_per_s) {
-            return refuse("this rate is above the rule's `pir`");
-        }
-        limit.cir = cir;
-        Ok(())
-    }
-
     /// The interface names and globs of the enabled rules, each once.
     pub fn interface_patterns(&self) -> Vec<&NamePattern> {
         let mut patterns: Vec<_> =
-            self.rules.iter().filter(|rule| rule.enabled).flat_map(|rule| &rule.interfaces).collect();
+            self.traffic_entries().filter(|rule| rule.enabled).flat_map(|rule| &rule.interfaces).collect();
         patterns.sort_by_key(|pattern| pattern.as_str());
         patterns.dedup();
         patterns
@@ -108,6 +123,24 @@ pub struct Rule {
     pub treatment: Treatment,
     pub observe: bool,
     pub enabled: bool,
+    pub role: Role,
+    pub share: Share,
+}
+
+/// A plan and a group have a rate, buckets and counters as a rule has, but match nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Rule,
+    /// One direction of a plan.
+    Plan,
+    Group,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Share {
+    pub parent: Option<String>,
+    pub ceil: Option<Rate>,
+    pub priority: u8,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -118,6 +151,22 @@ pub enum Treatment {
 }
 
 impl Rule {
+    /// It takes every packet, and is in no group.
+    pub fn new(role: Role, name: String, direction: Direction, treatment: Treatment) -> Self {
+        let (interfaces, matcher, share) = Default::default();
+        Self { name, interfaces, direction, matcher, treatment, observe: false, enabled: true, role, share }
+    }
+
+    /// What its buckets and counters are kept under. No name holds a tab.
+    pub fn key(&self) -> String {
+        let direction = names::of(names::DIRECTIONS, self.direction);
+        match self.role {
+            Role::Rule => self.name.clone(),
+            Role::Plan => format!("plan\t{}\t{direction}", self.name),
+            Role::Group => format!("group\t{}\t{direction}", self.name),
+        }
+    }
+
     pub fn limit(&self) -> Option<&Limit> {
         match &self.treatment {
             Treatment::Limit(limit) => Some(limit),

@@ -3,6 +3,7 @@
 use sluis_core::{classify::Field, tables::Direction};
 
 use super::{Backend, IngressHook, limit::KeyPart};
+use crate::problem::Problem;
 
 pub const PROTOCOLS: &[(&str, u8)] = &[
     ("icmp", 1),
@@ -34,6 +35,9 @@ pub const DSCPS: &[(&str, u8)] = &[
 
 pub const DIRECTIONS: &[(&str, Direction)] = &[("ingress", Direction::Ingress), ("egress", Direction::Egress)];
 
+/// The directions of the interface that faces the subscribers, as they see them.
+pub const WAYS: &[(&str, Direction)] = &[("down", Direction::Egress), ("up", Direction::Ingress)];
+
 pub const HOOKS: &[(&str, IngressHook)] =
     &[("tc", IngressHook::Tc), ("xdp", IngressHook::Xdp), ("xdp-generic", IngressHook::XdpGeneric)];
 
@@ -57,6 +61,11 @@ pub fn of<T: PartialEq>(words: &[(&'static str, T)], value: T) -> &'static str {
 
 pub fn find<T: Copy>(words: &[(&str, T)], word: &str) -> Option<T> {
     words.iter().find(|(known, _)| known.eq_ignore_ascii_case(word.trim())).map(|(_, value)| *value)
+}
+
+pub fn way(word: &str) -> Result<Direction, Problem> {
+    find(WAYS, word)
+        .ok_or_else(|| Problem::new(format!("{word:?} is no direction of a subscriber"), "write down or up"))
 }
 
 pub fn for_field(field: Field) -> &'static [(&'static str, u8)] {

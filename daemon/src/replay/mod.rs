@@ -23,10 +23,11 @@ use self::{
 };
 use crate::{
     compile::runs_on,
+    engine::ledger::Balance,
     interface::{Framing, Interface},
-    policy::{Policy, names},
+    policy::{Policy, names, subscribers::Subscriber},
     problem::Problem,
-    report::{Report, offered},
+    report::{Report, offered, subscribers::StatementRow},
     simulation::{HostFrame, Place, Simulation},
     units::print::{self, printable},
 };
@@ -40,6 +41,8 @@ pub struct Replay {
     pub report: Report,
     capture: Summary,
     victims: Vec<Victim>,
+    /// Those that had traffic.
+    subscribers: Vec<StatementRow>,
 }
 
 #[derive(Default, Serialize)]
@@ -84,17 +87,17 @@ pub fn run(
         largest_bytes: 0,
         victims: Victims::default(),
         all_traffic: Timeline::default(),
-        rules: vec![Default::default(); policy.rules.len()],
+        rules: vec![Default::default(); policy.traffic_entries().count()],
     };
     let ending = read_with_progress(capture, |record| player.play(record))
         .with_context(|| format!("cannot replay {}", capture.display()))?;
 
     let mut report = Report { totals: Some(player.simulation.totals()), ..Report::of_policy(policy, &interfaces) };
-    for (position, rule) in report.rules.iter_mut().enumerate() {
+    for (position, rule) in report.traffic_entries_mut().enumerate() {
         rule.counters = Some(player.simulation.counters(position));
     }
     let warnings = [
-        (!policy.rules.iter().any(|rule| runs_on(rule, (&interfaces[0], direction))))
+        (!policy.traffic_entries().any(|rule| runs_on(rule, (&interfaces[0], direction))))
             .then(|| format!("the policy has no rule for {name} {}", names::of(names::DIRECTIONS, direction))),
         (ending == Ending::Cut).then(|| "the capture ends in the middle of a packet; that one is left out".to_owned()),
         (mtu_bytes.is_none() && player.largest_bytes > LARGEST_JUMBO_BYTES).then(|| {
@@ -103,10 +106,22 @@ pub fn run(
     ];
     report.warnings = warnings.into_iter().flatten().collect();
     if let Some(path) = plot {
-        let rules = policy.rules.iter().zip(player.rules).map(|(rule, (timeline, _))| (rule.name.as_str(), timeline));
+        let rules = report.traffic_entries().zip(player.rules).map(|(rule, (timeline, _))| (rule.title(), timeline));
         plot::draw(path, player.all_traffic, player.summary.packets, rules.collect())?;
     }
-    Ok(Replay { report, capture: player.summary, victims: player.victims.worst(policy) })
+    let used = policy
+        .subscribers
+        .list
+        .iter()
+        .zip(&player.simulation.accounts)
+        .map(|(one, account)| (one, Balance::of(account)));
+    let row = |(one, balance): (&Subscriber, _)| StatementRow {
+        id: one.id.to_string(),
+        plan: Some(policy.plan_name(one).to_owned()),
+        balance,
+    };
+    let subscribers = used.filter(|(_, balance)| *balance != Balance::default()).map(row).collect();
+    Ok(Replay { report, capture: player.summary, victims: player.victims.worst(policy), subscribers })
 }
 
 fn ifindex(framing: Framing) -> u32 {
@@ -141,7 +156,8 @@ impl Player {
         };
         self.all_traffic.add(now_ns, passed_ns, length_bytes.into());
 
-        let Some((position, packet)) = self.simulation.last_match() else { return };
+        let Some(case) = self.simulation.last_match() else { return };
+        let position = case.rule_index as usize;
         let (timeline, last_seen) = &mut self.rules[position];
         let counters = self.simulation.counters(position);
         let before = std::mem::replace(last_seen, counters);
@@ -149,7 +165,7 @@ impl Player {
         let size = Tally { packets: now.packets - earlier.packets, bytes: now.bytes - earlier.bytes };
         timeline.add(now_ns, passed_ns, size.bytes);
         if (counters.dropped, counters.spared) != (before.dropped, before.spared) {
-            self.victims.add(&self.simulation, position, &packet, size);
+            self.victims.add(&self.simulation, &case, size);
         }
     }
 }
@@ -160,7 +176,7 @@ impl fmt::Display for Replay {
         writeln!(out, "{packets} packets and {bytes} bytes in {}\n\n{}", print::time(duration_ns), self.report)?;
         let width = self.victims.iter().map(|victim| victim.key.len()).max().unwrap_or(0);
         for of_rule in self.victims.chunk_by(|one, other| one.rule == other.rule) {
-            writeln!(out, "rule {} drops most of", printable(&of_rule[0].rule))?;
+            writeln!(out, "{} drops most of", printable(&of_rule[0].rule))?;
             for Victim { key, dropped, .. } in of_rule {
                 writeln!(out, "  {key:<width$} {:>10} packets {:>14} bytes", dropped.packets, dropped.bytes)?;
             }

@@ -62,7 +62,7 @@ impl Timeline {
 }
 
 /// One panel for all the traffic, and one for each of the busiest rules.
-pub fn draw(path: &Path, mut all: Timeline, packets: u64, mut rules: Vec<(&str, Timeline)>) -> Result<()> {
+pub fn draw(path: &Path, mut all: Timeline, packets: u64, mut rules: Vec<(String, Timeline)>) -> Result<()> {
     // With few packets in a span, the plot would show the packets and not their rate.
     while all.bins.len() as u64 > (packets / 20).max(20) {
         all.double();
@@ -74,7 +74,7 @@ pub fn draw(path: &Path, mut all: Timeline, packets: u64, mut rules: Vec<(&str, 
         (timeline.doublings..all.doublings).for_each(|_| timeline.double());
         timeline.bins.resize(all.bins.len(), [0; 2]);
     }
-    let panels = rules.iter().map(|(name, timeline)| (format!("rule {name}"), timeline));
+    let panels = rules.iter().map(|(name, timeline)| (name.clone(), timeline));
     let panels: Vec<_> = [("all traffic".to_owned(), &all)].into_iter().chain(panels).collect();
 
     let mut svg = String::new();

@@ -3,10 +3,10 @@
 use std::{cmp::Reverse, collections::HashMap};
 
 use serde::Serialize;
-use sluis_core::{counters::Tally, flows::Key, hash::KEY_WORDS, packet::Packet};
+use sluis_core::{case::Case, counters::Tally, flows::Key, hash::KEY_WORDS};
 
 use crate::{
-    policy::{Policy, matching::value_address},
+    policy::{Policy, Role, matching::value_address},
     simulation::Simulation,
 };
 
@@ -17,7 +17,7 @@ const MAX_KEYS: usize = 1 << 19;
 #[derive(Debug, Serialize)]
 pub struct Victim {
     pub rule: String,
-    /// The rule's own key; the source address if it has no `per`.
+    /// The rule's own key, or a subscriber's id; else the source address.
     pub key: String,
     #[serde(flatten)]
     pub dropped: Tally,
@@ -28,16 +28,20 @@ pub struct Victim {
 pub struct Victims(HashMap<(usize, [u64; KEY_WORDS]), Tally>);
 
 impl Victims {
-    pub fn add(&mut self, simulation: &Simulation, position: usize, packet: &Packet, lost: Tally) {
+    pub fn add(&mut self, simulation: &Simulation, case: &Case, lost: Tally) {
         if self.0.len() >= MAX_KEYS {
             let mut weights: Vec<_> = self.0.values().map(|tally| tally.bytes).collect();
             let median = *weights.select_nth_unstable(MAX_KEYS / 2).1;
             self.0.retain(|_, tally| tally.bytes > median);
         }
+        let (position, packet) = (case.rule_index as usize, &case.packet);
         let keying = &simulation.compiled.rules[position].keying;
-        let by_source = || bytemuck::cast(Key { src: packet.src, ..Key::default() });
-        let tally =
-            self.0.entry((position, if keying.slots > 0 { keying.key(packet, 1) } else { by_source() })).or_default();
+        let key = match (case.cohort, keying.slots) {
+            (0, 0) => bytemuck::cast(Key { src: packet.src, ..Key::default() }),
+            (0, _) => keying.key(packet, 1),
+            _ => [case.account.into(); KEY_WORDS],
+        };
+        let tally = self.0.entry((position, key)).or_default();
         (tally.packets, tally.bytes) = (tally.packets + lost.packets, tally.bytes + lost.bytes);
     }
 
@@ -46,9 +50,12 @@ impl Victims {
         let mut all: Vec<_> = self.0.into_iter().collect();
         all.sort_unstable_by_key(|&((position, key), tally)| (position, Reverse(tally.bytes), key));
         let victim = |&((position, key), dropped): &((usize, [u64; KEY_WORDS]), Tally)| {
-            let (rule, key) = (&policy.rules[position], bytemuck::cast::<_, Key>(key));
-            let per = rule.limit().and_then(|limit| limit.per.as_ref());
-            let key = per.map_or_else(|| value_address(key.src.into()).to_string(), |per| per.describe_key(&key));
+            let (rule, parts) = (policy.entry(position), bytemuck::cast::<_, Key>(key));
+            let key = match rule.limit().and_then(|limit| limit.per.as_ref()) {
+                Some(per) => per.describe_key(&parts),
+                None if rule.role == Role::Plan => policy.subscribers.list[key[0] as usize].id.to_string(),
+                None => value_address(parts.src.into()).to_string(),
+            };
             Victim { rule: rule.name.clone(), key, dropped }
         };
         let by_rule = all.chunk_by(|one, other| one.0.0 == other.0.0);

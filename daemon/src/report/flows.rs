@@ -10,8 +10,8 @@ use crate::units::print::{self, printable};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FlowsReport {
     pub rule: String,
-    /// The rule's only bucket or, with `per`, the one for keys that find no slot.
-    pub shared: Level,
+    /// The rule's only bucket or, with `per`, the one for keys that find no slot. A plan has none.
+    pub shared: Option<Level>,
     /// How many keys hold a slot; `None` without `per`.
     pub keys: Option<u64>,
     /// Heaviest first.
@@ -60,16 +60,18 @@ impl Display for Level {
 impl Display for FlowsReport {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         let name = printable(&self.rule);
-        let Some(keys) = self.keys else { return write!(out, "rule {name} has one bucket: {}", self.shared) };
-        writeln!(out, "rule {name}: the heaviest {} of {}", self.flows.len(), print::counted(keys as usize, "key"))?;
+        let Some(keys) = self.keys else {
+            return self.shared.iter().try_for_each(|level| write!(out, "{name} has one bucket: {level}"));
+        };
+        writeln!(out, "{name}: the heaviest {} of {}", self.flows.len(), print::counted(keys as usize, "key"))?;
         let width = self.flows.iter().map(|flow| flow.key.len()).max().unwrap_or(0).max(10);
         writeln!(out, "{:<width$}  {:>12}  {:>9}  {:>17}", "key", "offered", "in all", "bucket")?;
         for FlowReport { key, offered_bps, bytes, level } in &self.flows {
             let (offered, bytes) = (print::rounded(*offered_bps as f64, "bit/s"), print::rounded(*bytes as f64, "B"));
             writeln!(out, "{key:<width$}  {offered:>12}  {bytes:>9}  {level:>17}")?;
         }
-        if self.shared.fullness < 1.0 {
-            writeln!(out, "{:<width$}  {:>42}", "(overflow)", self.shared)?;
+        if let Some(shared) = self.shared.filter(|shared| shared.fullness < 1.0) {
+            writeln!(out, "{:<width$}  {:>42}", "(overflow)", shared)?;
         }
         Ok(())
     }

@@ -1,7 +1,9 @@
 //! What `check` and `status` tell. The JSON is these types; the text is drawn from them.
 
 pub mod flows;
+pub mod groups;
 pub mod prometheus;
+pub mod subscribers;
 mod text;
 
 use serde::{Deserialize, Serialize};
@@ -11,13 +13,16 @@ use sluis_core::{
     tables::Direction,
 };
 
+use self::groups::{GroupReport, ShareReport};
 use crate::{
     daemon::overrides::Override,
     interface::{Interface, full_frame_bytes},
     kernel::hooks::HookKind,
     policy::{
-        Backend, Policy, Rule, Treatment,
+        Backend, Policy, Role, Rule, Treatment,
+        hierarchy::{Hierarchy, Node},
         limit::{Limit, Marker, Refill},
+        names,
     },
     units::{Rate, print},
 };
@@ -25,6 +30,11 @@ use crate::{
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
     pub rules: Vec<RuleReport>,
+    /// One for each direction of each plan, with the counters of all its subscribers.
+    #[serde(default)]
+    pub plans: Vec<RuleReport>,
+    #[serde(default)]
+    pub groups: Vec<GroupReport>,
     #[serde(flatten)]
     pub totals: Option<Totals>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -73,8 +83,13 @@ pub struct RuleReport {
     /// Of an allow or deny rule.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub action: Option<String>,
+    /// Of a plan: how many have it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subscribers: Option<u32>,
     #[serde(flatten)]
     pub limit: Option<LimitReport>,
+    #[serde(flatten)]
+    pub share: Option<ShareReport>,
     #[serde(flatten)]
     pub counters: Option<RuleCounters>,
     #[serde(flatten)]
@@ -120,6 +135,8 @@ pub struct LiveReport {
     pub offered_pps: u64,
     pub passed_bps: u64,
     pub passed_pps: u64,
+    /// The part of `passed_bps` beyond the guarantee of a rule in a group.
+    pub borrowed_bps: Option<u64>,
     pub active_flows: Option<u64>,
     /// The mean wait of the packets that waited in the last second.
     pub queue_delay_ns: Option<u64>,
@@ -138,11 +155,38 @@ pub struct HookReport {
 impl Report {
     /// The rules as resolved for `interfaces`, without counters.
     pub fn of_policy(policy: &Policy, interfaces: &[Interface]) -> Self {
-        Self { rules: policy.rules.iter().map(|rule| RuleReport::new(rule, interfaces)).collect(), ..Self::default() }
+        let hierarchy = Hierarchy::new(policy);
+        let mut members = vec![0; policy.rules.len() + policy.plans.len()];
+        hierarchy.cohort_nodes().for_each(|(_, cohort)| members[cohort.entry] += cohort.members);
+        let report = |((rule, node), members): ((&Rule, &Node), u32)| RuleReport {
+            subscribers: (rule.role == Role::Plan).then_some(members),
+            share: ShareReport::new(rule, node),
+            ..RuleReport::new(rule, interfaces)
+        };
+        let mut rules: Vec<_> = policy.traffic_entries().zip(&hierarchy.nodes).zip(members).map(report).collect();
+        let plans = rules.split_off(policy.rules.len());
+        Self { rules, plans, groups: GroupReport::all(policy, &hierarchy), ..Self::default() }
+    }
+
+    /// In the order of the policy's entries.
+    pub fn traffic_entries(&self) -> impl Iterator<Item = &RuleReport> + Clone {
+        self.rules.iter().chain(&self.plans)
+    }
+
+    pub fn traffic_entries_mut(&mut self) -> impl Iterator<Item = &mut RuleReport> {
+        self.rules.iter_mut().chain(&mut self.plans)
     }
 }
 
 impl RuleReport {
+    /// `rule web`, or `plan home down`.
+    pub fn title(&self) -> String {
+        match self.subscribers {
+            Some(_) => format!("plan {} {}", self.name, names::of(names::WAYS, self.direction)),
+            None => format!("rule {}", self.name),
+        }
+    }
+
     pub fn new(rule: &Rule, interfaces: &[Interface]) -> Self {
         let action = match rule.treatment {
             Treatment::Allow => Some("pass".to_owned()),
@@ -158,6 +202,8 @@ impl RuleReport {
             observe: rule.observe,
             action,
             limit: rule.limit().map(|limit| LimitReport::new(limit, full_frame_bytes(rule, interfaces))),
+            subscribers: (rule.role == Role::Plan).then_some(0),
+            share: None,
             counters: None,
             live: None,
         }
@@ -165,7 +211,7 @@ impl RuleReport {
 }
 
 impl LimitReport {
-    fn new(limit: &Limit, full_frame_bytes: u32) -> Self {
+    pub fn new(limit: &Limit, full_frame_bytes: u32) -> Self {
         let bursts = limit.bursts(full_frame_bytes);
         let bits = |tokens: Option<u64>| tokens.filter(|_| limit.cir.unit == Unit::Bits);
         let packets = |tokens: Option<u64>| tokens.filter(|_| limit.cir.unit == Unit::Packets).map(print::packets);

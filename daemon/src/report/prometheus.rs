@@ -4,7 +4,8 @@ use std::fmt::Write;
 
 use sluis_core::counters::{RuleCounters, Tally};
 
-use super::{LimitReport, LiveReport, Report, RuleReport};
+use super::{GroupReport, LimitReport, LiveReport, Report, RuleReport};
+use crate::policy::names;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -15,10 +16,10 @@ struct Exposition(String);
 
 pub fn render(report: &Report) -> String {
     let mut out = Exposition::default();
-    let counted = || report.rules.iter().filter_map(|rule| Some((rule.name.as_str(), rule.counters?)));
-    let by_color = counted().flat_map(|(name, counters)| {
+    let counted = || report.traffic_entries().filter_map(|rule| Some((labels_of(rule), rule.counters?)));
+    let by_color = counted().flat_map(|(labels, counters)| {
         let colors = [("conform", counters.conform), ("exceed", counters.exceed), ("violate", counters.violate)];
-        colors.map(|(color, tally)| (vec![("rule", name), ("color", color)], tally))
+        colors.map(|(color, tally)| ([labels.clone(), vec![("color", color)]].concat(), tally))
     });
     out.tallies("rule", "that a rule took, by color", by_color);
     let tallies: [(_, _, fn(RuleCounters) -> Tally); _] = [
@@ -29,7 +30,7 @@ pub fn render(report: &Report) -> String {
         ("rule_delayed", "that waited in a shaper", |counters| counters.delayed),
     ];
     for (name, help, tally) in tallies {
-        out.tallies(name, help, counted().map(|(rule, counters)| (vec![("rule", rule)], tally(counters))));
+        out.tallies(name, help, counted().map(|(labels, counters)| (labels, tally(counters))));
     }
     for (name, help, tally) in report.totals.iter().flat_map(|totals| {
         [
@@ -43,11 +44,7 @@ pub fn render(report: &Report) -> String {
     }
 
     let mut for_rules = |name, help, value: &dyn Fn(&RuleReport) -> Option<f64>| {
-        out.family(
-            name,
-            help,
-            report.rules.iter().filter_map(|rule| Some((vec![("rule", &*rule.name)], value(rule)?))),
-        );
+        out.family(name, help, report.traffic_entries().filter_map(|rule| Some((labels_of(rule), value(rule)?))));
     };
     let limit = |value: fn(&LimitReport) -> Option<f64>| move |rule: &RuleReport| value(rule.limit.as_ref()?);
     let live =
@@ -67,6 +64,30 @@ pub fn render(report: &Report) -> String {
         Some(rule.counters?.delay_ns as f64 / 1e9)
     });
 
+    for_rules("rule_borrowed_bytes_total", "Sent beyond the guarantee of a rule in a group", &|rule| {
+        rule.share.as_ref().and(Some(rule.counters?.borrowed_bits as f64 / 8.0))
+    });
+    for_rules("rule_subscribers", "The subscribers of a plan", &|rule| rule.subscribers.map(f64::from));
+
+    let of_groups: [(_, _, fn(&GroupReport) -> u64); _] = [
+        ("group_cir_bytes_per_second", "The committed rate", |group| group.cir_bps),
+        ("group_passed_bytes_total", "Sent by all its children", |group| group.load.unwrap_or_default().passed_bits),
+        ("group_borrowed_bytes_total", "Sent beyond its guarantee", |group| {
+            group.load.unwrap_or_default().borrowed_bits
+        }),
+    ];
+    for (name, help, bits) in of_groups {
+        let way = |group: &GroupReport| group.direction.map_or("both", |direction| names::of(names::WAYS, direction));
+        out.family(
+            name,
+            help,
+            report
+                .groups
+                .iter()
+                .map(|group| (vec![("group", &*group.name), ("direction", way(group))], bits(group) / 8)),
+        );
+    }
+
     for (name, help, count) in [
         ("overrides", "Overrides on top of the policy", report.overrides.len()),
         ("awaited_interfaces", "Interfaces that the policy names and that are not there", report.awaited.len()),
@@ -76,6 +97,13 @@ pub fn render(report: &Report) -> String {
     }
     out.family("build_info", "The version of the daemon", [(vec![("version", env!("CARGO_PKG_VERSION"))], 1)]);
     out.0
+}
+
+fn labels_of(rule: &RuleReport) -> Labels<'_> {
+    match rule.subscribers {
+        Some(_) => vec![("plan", &rule.name), ("direction", names::of(names::WAYS, rule.direction))],
+        None => vec![("rule", &rule.name)],
+    }
 }
 
 impl Exposition {

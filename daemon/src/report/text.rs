@@ -4,19 +4,27 @@ use std::fmt::{self, Display, Formatter};
 
 use sluis_core::counters::{RuleCounters, Tally};
 
-use super::{AwaitedReport, HookReport, LimitReport, LiveReport, OverrideReport, Report, RuleReport, rate, tokens};
+use super::{
+    AwaitedReport, HookReport, LimitReport, LiveReport, OverrideReport, Report, RuleReport, ShareReport, rate, tokens,
+};
 use crate::{
     policy::names,
-    units::print::{self, printable},
+    units::{
+        Rate,
+        print::{self, printable},
+    },
 };
 
 impl Display for Report {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
-        if self.rules.is_empty() {
+        if self.rules.is_empty() && self.plans.is_empty() {
             writeln!(out, "no rules\n")?;
         }
-        for rule in &self.rules {
+        for rule in self.traffic_entries() {
             writeln!(out, "{rule}")?;
+        }
+        if !self.groups.is_empty() {
+            self.write_tree(out)?;
         }
         if let Some(totals) = self.totals {
             writeln!(out, "{:<11}{}", "unmatched", counted(totals.unmatched))?;
@@ -65,14 +73,21 @@ impl Display for RuleReport {
             (true, true) => "  [observing: changes nothing]",
             (true, false) => "",
         };
-        writeln!(out, "rule {}{state}", printable(&self.name))?;
+        writeln!(out, "{}{state}", printable(&self.title()))?;
         line(out, "on", format!("{} {}", self.places(), names::of(names::DIRECTIONS, self.direction)))?;
-        line(out, "match", &self.matches)?;
+        line(
+            out,
+            "match",
+            self.subscribers.map_or(self.matches.clone(), |count| print::counted(count as usize, "subscriber")),
+        )?;
         if let Some(limit) = &self.limit {
-            line(out, if limit.max_delay_ns.is_some() { "shape" } else { "police" }, limit.parameters())?;
+            line(out, limit.verb(), limit.parameters())?;
             if let Some(per) = limit.keys(self.live.as_ref()) {
                 line(out, "per", per)?;
             }
+        }
+        if let Some(ShareReport { parent, ceil_bps, priority }) = &self.share {
+            line(out, "parent", format!("{parent}, ceil {}, priority {priority}", print::rate(Rate::bits(*ceil_bps))))?;
         }
         if let Some(live) = &self.live {
             let flow =
@@ -161,7 +176,11 @@ impl RuleReport {
 }
 
 impl LimitReport {
-    fn parameters(&self) -> String {
+    pub(super) fn verb(&self) -> &'static str {
+        if self.max_delay_ns.is_some() { "shape" } else { "police" }
+    }
+
+    pub(super) fn parameters(&self) -> String {
         let rate = |label, bps, pps| rate(bps, pps).map(|rate| format!("{label} {}", print::rate(rate)));
         let burst = |label, bits, packets| {
             tokens(bits, packets).map(|(unit, size)| format!("{label} {}", print::burst(unit, size)))
@@ -192,10 +211,10 @@ impl LimitReport {
     }
 }
 
-fn line(out: &mut Formatter, label: &str, text: impl AsRef<str>) -> fmt::Result {
+pub(super) fn line(out: &mut Formatter, label: &str, text: impl AsRef<str>) -> fmt::Result {
     writeln!(out, "  {label:<9}{}", printable(text.as_ref()))
 }
 
-fn counted(tally: Tally) -> String {
+pub(super) fn counted(tally: Tally) -> String {
     format!("{:>10} packets {:>14} bytes", tally.packets, tally.bytes)
 }

@@ -1,5 +1,6 @@
 //! `sluis top`: asks the daemon once a second, and reads the keyboard.
 
+mod lines;
 mod view;
 
 use std::{
@@ -14,21 +15,26 @@ use ratatui::{
     DefaultTerminal,
     crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers},
 };
+use serde::de::DeserializeOwned;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{Notify, mpsc},
     time::{Interval, MissedTickBehavior, interval},
 };
 
-use self::view::View;
+use self::{lines::Snapshot, view::View};
 use crate::{
-    control::{FlowsRequest, client},
+    control::{SubscriberRequest, client},
     problem::Problem,
-    report::Report,
+    report::{Report, subscribers::SubscriberReport},
     state_dir::StateDir,
 };
 
-const FLOWS_ASKED: usize = 50;
+/// What is watched: the whole policy, or one subscriber.
+pub struct Source<'a> {
+    pub state_dir: &'a StateDir,
+    pub subscriber: Option<String>,
+}
 
 fn each_second() -> Interval {
     let mut ticks = interval(Duration::from_secs(1));
@@ -36,51 +42,72 @@ fn each_second() -> Interval {
     ticks
 }
 
-/// One status a line, until nobody reads them.
-pub async fn print_json_lines(state_dir: &StateDir) -> Result<()> {
-    let mut ticks = each_second();
-    loop {
-        ticks.tick().await;
-        let status: serde_json::Value = client::get(state_dir, "/v1/status").await?;
-        if writeln!(io::stdout(), "{status}").is_err() {
-            return Ok(());
+impl Source<'_> {
+    pub async fn watch(self, as_json: bool) -> Result<()> {
+        if as_json {
+            return self.print_json_lines().await;
+        }
+        if !io::stdout().is_terminal() {
+            return Err(Problem::new("`top` needs a terminal", "use `sluis status`, or add --json").into());
+        }
+        let mut view = View::default();
+        view.show(self.snapshot().await?);
+        let (view, changed) = (RefCell::new(view), Notify::new());
+        let mut terminate = signal(SignalKind::terminate())?;
+
+        let mut terminal = ratatui::try_init()?;
+        let outcome = tokio::select! {
+            outcome = interact(&mut terminal, &view, &changed) => outcome,
+            () = self.poll(&view, &changed) => Ok(()),
+            _ = terminate.recv() => Ok(()),
+        };
+        ratatui::restore();
+        outcome
+    }
+
+    async fn ask<T: DeserializeOwned>(&self) -> Result<T> {
+        match self.subscriber.clone() {
+            Some(subscriber) => client::post(self.state_dir, "/v1/subscriber", &SubscriberRequest { subscriber }).await,
+            None => client::get(self.state_dir, "/v1/status").await,
         }
     }
-}
 
-pub async fn run(state_dir: &StateDir) -> Result<()> {
-    if !io::stdout().is_terminal() {
-        return Err(Problem::new("`top` needs a terminal", "use `sluis status`, or add --json").into());
+    async fn snapshot(&self) -> Result<Snapshot> {
+        Ok(if self.subscriber.is_some() {
+            self.ask::<SubscriberReport>().await?.into()
+        } else {
+            self.ask::<Report>().await?.into()
+        })
     }
-    let mut view = View::default();
-    view.show(client::get::<Report>(state_dir, "/v1/status").await?);
-    let (view, changed) = (RefCell::new(view), Notify::new());
-    let mut terminate = signal(SignalKind::terminate())?;
 
-    let mut terminal = ratatui::try_init()?;
-    let outcome = tokio::select! {
-        outcome = interact(&mut terminal, &view, &changed) => outcome,
-        () = poll(state_dir, &view, &changed) => Ok(()),
-        _ = terminate.recv() => Ok(()),
-    };
-    ratatui::restore();
-    outcome
-}
-
-/// Goes on through a restart of the daemon.
-async fn poll(state_dir: &StateDir, view: &RefCell<View>, changed: &Notify) {
-    let mut ticks = each_second();
-    loop {
-        ticks.tick().await;
-        match client::get(state_dir, "/v1/status").await {
-            Ok(report) => view.borrow_mut().show(report),
-            Err(error) => view.borrow_mut().failure = Some(error.to_string()),
+    /// One status a line, until nobody reads them.
+    async fn print_json_lines(&self) -> Result<()> {
+        let mut ticks = each_second();
+        loop {
+            ticks.tick().await;
+            let status: serde_json::Value = self.ask().await?;
+            if writeln!(io::stdout(), "{status}").is_err() {
+                return Ok(());
+            }
         }
-        changed.notify_one();
-        let Some(rule) = view.borrow().selected().map(|rule| rule.name.clone()) else { continue };
-        let flows = client::post(state_dir, "/v1/flows", &FlowsRequest { rule, count: Some(FLOWS_ASKED) }).await;
-        view.borrow_mut().flows = flows.ok();
-        changed.notify_one();
+    }
+
+    /// Goes on through a restart of the daemon.
+    async fn poll(&self, view: &RefCell<View>, changed: &Notify) {
+        let mut ticks = each_second();
+        loop {
+            ticks.tick().await;
+            match self.snapshot().await {
+                Ok(snapshot) => view.borrow_mut().show(snapshot),
+                Err(error) => view.borrow_mut().failure = Some(error.to_string()),
+            }
+            changed.notify_one();
+            let wanted = view.borrow().selected().and_then(|line| Some((line.title.clone(), line.flows.clone()?)));
+            let Some((title, request)) = wanted else { continue };
+            let flows = client::post(self.state_dir, "/v1/flows", &request).await;
+            view.borrow_mut().flows = flows.ok().map(|flows| (title, flows));
+            changed.notify_one();
+        }
     }
 }
 

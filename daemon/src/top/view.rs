@@ -1,215 +1,206 @@
-//! What `sluis top` shows: the rules, and for one of them a graph and its heaviest flows.
+//! What `sluis top` shows: a table, and for one of its lines a graph and the heaviest flows.
 
-use std::{
-    cmp::Reverse,
-    collections::{HashMap, VecDeque},
-};
+use std::collections::{HashMap, VecDeque};
 
 use ratatui::{
     Frame,
     layout::{Constraint, Layout, Rect},
     style::{Color, Style, Stylize},
     symbols::Marker,
-    text::{Line, Span},
+    text::{self, Span},
     widgets::{Axis, Block, Borders, Chart, Dataset, GraphType, Paragraph, Row, Table, TableState},
 };
 
+use super::lines::{Line, Snapshot};
 use crate::{
-    policy::names,
-    report::{LiveReport, Report, RuleReport, flows::FlowsReport},
+    report::flows::FlowsReport,
     units::print::{self, printable},
 };
 
 const HISTORY_S: usize = 60;
 /// From this width on, the graph and the flows stand side by side.
 const WIDE_COLUMNS: u16 = 130;
+/// Under this width, what a child borrows takes the place of what it offers.
+const ROOMY_COLUMNS: u16 = 96;
 const OFFERED: Color = Color::Yellow;
 const PASSED: Color = Color::Cyan;
 
 #[derive(Default)]
 pub struct View {
-    report: Report,
-    /// By rule: the offered and the passed rate in the rule's unit, oldest first.
+    snapshot: Snapshot,
+    /// By title: the offered and the passed rate, oldest first.
     history: HashMap<String, VecDeque<[f64; 2]>>,
-    selected_name: Option<String>,
+    selected_title: Option<String>,
     scroll: TableState,
     pub by_rate: bool,
-    pub flows: Option<FlowsReport>,
+    /// With the title of their line.
+    pub flows: Option<(String, FlowsReport)>,
     /// Why the daemon did not answer.
     pub failure: Option<String>,
 }
 
+struct Column {
+    heading: &'static str,
+    width: u16,
+    cell: fn(&Line) -> Option<Span<'static>>,
+}
+
+const COLUMNS: [Column; 6] = [
+    Column { heading: "CIR", width: 11, cell: |line| Some(line.setting.clone().into()) },
+    Column { heading: "offered", width: 11, cell: |line| Some(print::rounded(line.offered?, line.unit).fg(OFFERED)) },
+    Column { heading: "passed", width: 11, cell: |line| Some(print::rounded(line.passed, line.unit).fg(PASSED)) },
+    Column {
+        heading: "borrowed",
+        width: 11,
+        cell: |line| Some(print::rounded(line.borrowed_bps? as f64, "bit/s").into()),
+    },
+    Column {
+        heading: "dropped",
+        width: 9,
+        cell: |line| {
+            line.dropped_pps
+                .map(|pps| print::rounded(pps as f64, "pps").fg(if pps > 0 { Color::Red } else { Color::Reset }))
+        },
+    },
+    Column { heading: "delay", width: 8, cell: |line| Some(print::time(line.delay_ns?).into()) },
+];
+
 impl View {
-    pub fn show(&mut self, report: Report) {
+    pub fn show(&mut self, snapshot: Snapshot) {
         let mut earlier = std::mem::take(&mut self.history);
-        for rule in &report.rules {
-            let mut history = earlier.remove(&rule.name).unwrap_or_default();
+        for line in &snapshot.lines {
+            let mut history = earlier.remove(&line.title).unwrap_or_default();
             history.drain(..history.len().saturating_sub(HISTORY_S));
-            history.push_back(rates(rule));
-            self.history.insert(rule.name.clone(), history);
+            history.push_back([line.offered.unwrap_or(line.passed), line.passed]);
+            self.history.insert(line.title.clone(), history);
         }
-        (self.report, self.failure) = (report, None);
+        (self.snapshot, self.failure) = (snapshot, None);
     }
 
-    fn rules(&self) -> Vec<&RuleReport> {
-        let mut rules: Vec<_> = self.report.rules.iter().collect();
+    fn lines(&self) -> Vec<&Line> {
+        let mut lines: Vec<_> = self.snapshot.lines.iter().collect();
         if self.by_rate {
-            rules.sort_by_key(|rule| Reverse(rule.live.as_ref().map(|live| live.offered_bps)));
+            lines.sort_by(|one, other| other.passed.total_cmp(&one.passed));
         }
-        rules
+        lines
     }
 
     fn position(&self) -> usize {
-        self.rules().iter().position(|rule| Some(&rule.name) == self.selected_name.as_ref()).unwrap_or(0)
+        self.lines().iter().position(|line| Some(&line.title) == self.selected_title.as_ref()).unwrap_or(0)
     }
 
-    pub fn selected(&self) -> Option<&RuleReport> {
-        self.rules().get(self.position()).copied()
+    pub fn selected(&self) -> Option<&Line> {
+        self.lines().get(self.position()).copied()
     }
 
     pub fn move_selection(&mut self, rows: isize) {
-        let rules = self.rules();
-        let target = rules.get(self.position().saturating_add_signed(rows)).or(rules.last());
-        self.selected_name = target.map(|rule| rule.name.clone());
+        let lines = self.lines();
+        let target = lines.get(self.position().saturating_add_signed(rows)).or(lines.last());
+        self.selected_title = target.map(|line| line.title.clone());
     }
 
     pub fn draw(&mut self, frame: &mut Frame) {
-        let rule_rows = (1 + self.report.rules.len() as u16).min(frame.area().height * 3 / 10);
-        let [rules, detail, footer] =
-            Layout::vertical([Constraint::Length(rule_rows), Constraint::Fill(1), Constraint::Length(1)])
+        let table_rows = (1 + self.snapshot.lines.len() as u16).min(frame.area().height * 2 / 5);
+        let [table, detail, footer] =
+            Layout::vertical([Constraint::Length(table_rows), Constraint::Fill(1), Constraint::Length(1)])
                 .areas(frame.area());
         self.scroll.select(Some(self.position()));
-        frame.render_stateful_widget(self.rules_table(), rules, &mut self.scroll);
+        frame.render_stateful_widget(self.table(table.width), table, &mut self.scroll);
         frame.render_widget(self.footer(), footer);
 
-        let Some(rule) = self.selected() else { return };
-        let has_keys = rule.limit.as_ref().is_some_and(|limit| limit.per.is_some());
-        let [graph, flows] = match (has_keys, detail.width >= WIDE_COLUMNS) {
+        let Some(line) = self.selected() else { return };
+        let [graph, flows] = match (line.has_keys, detail.width >= WIDE_COLUMNS) {
             (true, true) => Layout::horizontal([Constraint::Fill(1); 2]).spacing(2).areas(detail),
             (true, false) => Layout::vertical([Constraint::Fill(3), Constraint::Fill(2)]).areas(detail),
             (false, _) => Layout::vertical([Constraint::Fill(1), Constraint::Length(2)]).areas(detail),
         };
-        self.draw_graph(frame, graph, rule);
-        self.draw_flows(frame, flows, rule);
+        self.draw_graph(frame, graph, line);
+        self.draw_flows(frame, flows, line);
     }
 
-    fn rules_table(&self) -> Table<'static> {
-        let row = |rule: &RuleReport| {
-            let (live, [offered, passed]) = (rule.live.clone().unwrap_or_default(), rates(rule));
-            let drops = live.offered_pps.saturating_sub(live.passed_pps);
-            let setting = match (cir(rule), &rule.action) {
-                _ if !rule.enabled => "disabled".to_owned(),
-                _ if live.hooks.is_empty() => "awaited".to_owned(),
-                (Some(cir), _) => print::rounded(cir, unit(rule)),
-                (None, action) => action.clone().unwrap_or_default(),
-            };
-            let figures = [
-                setting.into(),
-                print::rounded(offered, unit(rule)).fg(OFFERED),
-                print::rounded(passed, unit(rule)).fg(PASSED),
-                print::rounded(drops as f64, "pps").fg(if drops > 0 { Color::Red } else { Color::Reset }),
-                live.queue_delay_ns.map(print::time).unwrap_or_default().into(),
-            ];
-            columns(printable(&rule.name), figures)
+    fn table(&self, width: u16) -> Table<'static> {
+        let borrows = self.snapshot.lines.iter().any(|line| line.borrowed_bps.is_some());
+        let is_shown = |column: &&Column| match column.heading {
+            "borrowed" => borrows,
+            "offered" => !borrows || width >= ROOMY_COLUMNS,
+            _ => true,
         };
-        let header = columns("rule".to_owned(), ["CIR", "offered", "passed", "dropped", "delay"].map(Span::from));
-        let widths = [Constraint::Fill(1)].into_iter().chain([11, 11, 11, 9, 8].map(Constraint::Length));
-        Table::new(self.rules().into_iter().map(row), widths)
-            .header(header.reversed())
+        let shown = || COLUMNS.iter().filter(is_shown);
+        let row = |line: &Line| {
+            let name = printable(&format!("{}{}", if self.by_rate { "" } else { &line.indent }, line.name));
+            columns(name, shown().map(|column| (column.cell)(line).unwrap_or_default()))
+        };
+        let widths = [Constraint::Fill(1)].into_iter().chain(shown().map(|column| Constraint::Length(column.width)));
+        Table::new(self.lines().into_iter().map(row), widths)
+            .header(columns(String::new(), shown().map(|column| column.heading.into())).reversed())
             .row_highlight_style(Style::new().bold())
             .highlight_symbol("> ")
     }
 
-    fn draw_graph(&self, frame: &mut Frame, area: Rect, rule: &RuleReport) {
-        let history = &self.history[&rule.name];
+    fn draw_graph(&self, frame: &mut Frame, area: Rect, line: &Line) {
+        let history = &self.history[&line.title];
         let [offered, passed] = [0, 1].map(|series| -> Vec<_> {
             history.iter().rev().enumerate().map(|(age_s, rates)| (-(age_s as f64), rates[series])).collect()
         });
         let top = 1.1 * offered.iter().map(|point| point.1).fold(1.0, f64::max);
-        let line = |color, points| {
+        let curve = |color, points| {
             Dataset::default().marker(Marker::Braille).graph_type(GraphType::Line).fg(color).data(points)
         };
-        let place = format!(
-            " {} on {} {}: ",
-            rule.name,
-            rule.interfaces.join(", "),
-            names::of(names::DIRECTIONS, rule.direction)
-        );
-        let title =
-            Line::from(vec![printable(&place).bold(), "offered".fg(OFFERED), ", ".into(), "passed ".fg(PASSED)]);
-        let chart = Chart::new(vec![line(OFFERED, &offered), line(PASSED, &passed)])
+        let title = vec![
+            printable(&format!(" {}: ", line.title)).bold(),
+            "offered".fg(OFFERED),
+            ", ".into(),
+            "passed ".fg(PASSED),
+        ];
+        let rate_labels = [0.0, top / 2.0, top].map(|rate| format!("{:>11}", print::rounded(rate, line.unit)));
+        let chart = Chart::new(vec![curve(OFFERED, &offered), curve(PASSED, &passed)])
             .block(Block::new().borders(Borders::TOP).title(title))
             .x_axis(
                 Axis::default()
                     .bounds([-(HISTORY_S as f64), 0.0])
                     .labels([format!("-{HISTORY_S} s"), "now".to_owned()]),
             )
-            .y_axis(
-                Axis::default()
-                    .bounds([0.0, top])
-                    .labels([0.0, top / 2.0, top].map(|rate| format!("{:>11}", print::rounded(rate, unit(rule))))),
-            );
+            .y_axis(Axis::default().bounds([0.0, top]).labels(rate_labels));
         frame.render_widget(chart, area);
     }
 
-    fn draw_flows(&self, frame: &mut Frame, area: Rect, rule: &RuleReport) {
+    fn draw_flows(&self, frame: &mut Frame, area: Rect, line: &Line) {
         let block = Block::new().borders(Borders::TOP);
-        let Some(report) = self.flows.as_ref().filter(|flows| flows.rule == rule.name) else {
+        let Some((_, report)) = self.flows.as_ref().filter(|(title, _)| *title == line.title) else {
             return frame.render_widget(block, area);
         };
-        let Some(LiveReport { active_flows: Some(active), .. }) = rule.live else {
-            return frame.render_widget(Paragraph::new(format!("bucket: {}", report.shared)).block(block), area);
+        let Some(keys) = report.keys else {
+            let level = report.shared.map(|level| format!("bucket: {level}"));
+            return frame.render_widget(Paragraph::new(level.unwrap_or_default()).block(block), area);
         };
         let rows = report.flows.iter().map(|flow| {
-            columns(
-                flow.key.clone(),
-                [print::rounded(flow.offered_bps as f64, "bit/s").fg(OFFERED), flow.level.to_string().into()],
-            )
+            let offered = print::rounded(flow.offered_bps as f64, "bit/s").fg(OFFERED);
+            columns(printable(&flow.key), [offered, flow.level.to_string().into()])
         });
         let table = Table::new(rows, [Constraint::Fill(1), Constraint::Length(11), Constraint::Length(16)])
             .header(columns("key".to_owned(), ["offered", "bucket"].map(Span::from)).underlined())
-            .block(block.title(format!(" {} ", print::counted(active as usize, "active flow")).bold()));
+            .block(block.title(format!(" the heaviest of {} ", print::counted(keys as usize, "key")).bold()));
         frame.render_widget(table, area);
     }
 
-    fn footer(&self) -> Line<'static> {
+    fn footer(&self) -> text::Line<'static> {
         let order = if self.by_rate { "policy order" } else { "sort by rate" };
-        let notices = self.report.notices();
+        let notices = &self.snapshot.notices;
         let notice = notices.first().map(|(label, text)| match notices.len() {
             1 => format!("{label}: {text}"),
             count => format!("1 of {count}, {label}: {text}"),
         });
         match &self.failure {
             Some(failure) => printable(failure).red().into(),
-            None => Line::from(vec![
-                format!("q quit  \u{2191}\u{2193} rule  s {order}  ").dim(),
-                printable(&notice.unwrap_or_default()).magenta(),
-            ]),
+            None => {
+                vec![format!("q quit  ↑↓ select  s {order}  ").dim(), printable(&notice.unwrap_or_default()).magenta()]
+                    .into()
+            }
         }
     }
 }
 
 /// A name, and figures aligned to the right.
-fn columns<const N: usize>(name: String, figures: [Span<'static>; N]) -> Row<'static> {
-    Row::new([Line::from(name)].into_iter().chain(figures.map(Span::into_right_aligned_line)))
-}
-
-fn counts_packets(rule: &RuleReport) -> bool {
-    rule.limit.as_ref().is_some_and(|limit| limit.cir_pps.is_some())
-}
-
-fn unit(rule: &RuleReport) -> &'static str {
-    if counts_packets(rule) { "pps" } else { "bit/s" }
-}
-
-fn cir(rule: &RuleReport) -> Option<f64> {
-    rule.limit.as_ref().and_then(|limit| limit.cir_pps.or(limit.cir_bps.map(|bps| bps as f64)))
-}
-
-/// Offered and passed, in the rule's unit.
-fn rates(rule: &RuleReport) -> [f64; 2] {
-    let Some(live) = &rule.live else { return [0.0; 2] };
-    let rates =
-        if counts_packets(rule) { [live.offered_pps, live.passed_pps] } else { [live.offered_bps, live.passed_bps] };
-    rates.map(|rate| rate as f64)
+fn columns(name: String, figures: impl IntoIterator<Item = Span<'static>>) -> Row<'static> {
+    Row::new([text::Line::from(name)].into_iter().chain(figures.into_iter().map(Span::into_right_aligned_line)))
 }

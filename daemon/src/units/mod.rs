@@ -12,6 +12,10 @@ pub struct Rate {
 }
 
 impl Rate {
+    pub fn bits(bits_per_s: u64) -> Self {
+        Self { unit: Unit::Bits, tokens_per_s: bits_per_s }
+    }
+
     /// The tokens minted in `duration_ns`, rounded down.
     pub fn tokens_in(self, duration_ns: u64) -> u64 {
         scale(self.tokens_per_s, duration_ns, NS_PER_S)

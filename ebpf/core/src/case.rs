@@ -1,6 +1,6 @@
 //! What the stages of a packet's path hand to each other.
 
-use crate::{meter::Color, packet::Packet, size::Size};
+use crate::{meter::Color, packet::Packet, share::backlog::Turn, size::Size};
 
 /// A packet with all that is known about it so far.
 #[derive(Clone, Copy, Debug, Default)]
@@ -14,6 +14,11 @@ pub struct Case {
     pub now_ns: u64,
     /// Of the packet's key in the rule's flow table, or [`SHARED_SLOT`].
     pub slot: u32,
+    /// Of its subscriber, for its direction; 0 if a rule took it.
+    pub cohort: u32,
+    pub account: u32,
+    /// Of a packet that is shaped in a group.
+    pub turn: Turn,
 }
 
 /// The packet uses the rule's own buckets: the rule has no `per`, or its table has no room.

@@ -11,7 +11,7 @@ use crate::{
     case::Case,
     packet::{Depth, Packet, Wide},
     tables::{Link, Tables, index},
-    tree::{self, Branch},
+    tree::{self, AddressRoots},
 };
 
 /// One summary word covers 64 words of 64 rules.
@@ -71,33 +71,23 @@ impl Field {
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct FieldIndex {
-    /// For IPv4 and for IPv6, so that an IPv6 packet can never pose as an IPv4 address.
-    pub roots: [Branch; 2],
-    /// 0 if no rule names the field: the verifier then removes its code.
-    pub height: u32,
-    /// The rules that may match when the field is unreadable.
-    pub unreadable_row: u32,
-}
-
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
 pub struct Classifier {
-    pub fields: [FieldIndex; Field::ALL.len()],
+    /// By [`Field`]. Only addresses have a tree for each family.
+    pub roots: [AddressRoots; Field::ALL.len()],
+    /// By [`Field`]: the rules that may match when it is unreadable.
+    pub unreadable_rows: [u32; Field::ALL.len()],
     /// By [`Depth`]: the rules that name no field deeper than that.
     pub decidable_rows: [u32; Depth::Complete as usize],
-    /// The words in a row, after its summary.
-    pub row_words: u32,
 }
 
 /// Runs `$body` once for each field that a rule names. Spelled out, because LLVM keeps a loop as a
 /// loop, and the verifier can then no longer tell the fields apart.
 macro_rules! for_each_named_field {
-    ($classifier:expr, |$field:ident| $body:expr) => {
-        for_each_named_field!(@ $classifier, $field, $body, Src Dst Protocol SrcPort DstPort Dscp Vlan InnerVlan Mark Syn Port)
+    ($layout:expr, |$field:ident| $body:expr) => {
+        for_each_named_field!(@ $layout, $field, $body, Src Dst Protocol SrcPort DstPort Dscp Vlan InnerVlan Mark Syn Port)
     };
-    (@ $classifier:expr, $field:ident, $body:expr, $($name:ident)*) => {$(
-        if $classifier.fields[Field::$name as usize].height != 0 {
+    (@ $layout:expr, $field:ident, $body:expr, $($name:ident)*) => {$(
+        if $layout.field_heights[Field::$name as usize] != 0 {
             let $field = Field::$name;
             $body;
         }
@@ -122,7 +112,7 @@ struct Rows {
 pub fn classify(tables: &impl Tables, case: &Case) -> Option<u32> {
     let rows = select_rows(tables, tables.link(case.link_index)?, &case.packet)?;
     let possible = first_common_bit(tables, &rows, rows.link)?;
-    let Some(&decidable) = tables.layout().classifier.decidable_rows.get(index(case.packet.depth as u8)) else {
+    let Some(&decidable) = tables.anchors().classifier.decidable_rows.get(index(case.packet.depth as u8)) else {
         return Some(possible);
     };
     match first_common_bit(tables, &rows, decidable) {
@@ -134,7 +124,7 @@ pub fn classify(tables: &impl Tables, case: &Case) -> Option<u32> {
 #[inline(always)]
 fn select_rows(tables: &impl Tables, link: &Link, packet: &Packet) -> Option<Rows> {
     let mut rows = Rows { link: link.row(packet), ..Rows::default() };
-    for_each_named_field!(tables.layout().classifier, |field| {
+    for_each_named_field!(tables.layout(), |field| {
         rows.fields[field as usize] = select_row(tables, field, field.value(packet), packet)?;
         if field == Field::Port {
             rows.other_port = select_row(tables, field, Wide::narrow(packet.src_port), packet)?;
@@ -145,17 +135,17 @@ fn select_rows(tables: &impl Tables, link: &Link, packet: &Packet) -> Option<Row
 
 #[inline(always)]
 fn select_row(tables: &impl Tables, field: Field, value: Wide, packet: &Packet) -> Option<u32> {
-    let index = &tables.layout().classifier.fields[field as usize];
+    let classifier = &tables.anchors().classifier;
     if packet.depth < field.depth() {
-        return Some(index.unreadable_row);
+        return Some(classifier.unreadable_rows[field as usize]);
     }
-    let has_own_ipv6_tree = packet.is_ipv6 && matches!(field, Field::Src | Field::Dst);
-    tree::find(tables, if has_own_ipv6_tree { index.roots[1] } else { index.roots[0] }, index.height, value)
+    let root = classifier.roots[field as usize].of(packet.is_ipv6 && matches!(field, Field::Src | Field::Dst));
+    Some(tree::find(tables, root, tables.layout().field_heights[field as usize], value)? as u32)
 }
 
 #[inline(always)]
 fn first_common_bit(tables: &impl Tables, rows: &Rows, extra_row: u32) -> Option<u32> {
-    let row_words = tables.layout().classifier.row_words;
+    let row_words = tables.layout().row_words;
     let mut candidates = if row_words == 1 { 1 } else { common_bits(tables, rows, extra_row, 0)? };
     for _ in 0..row_words {
         if candidates == 0 {
@@ -174,7 +164,7 @@ fn first_common_bit(tables: &impl Tables, rows: &Rows, extra_row: u32) -> Option
 #[inline(always)]
 fn common_bits(tables: &impl Tables, rows: &Rows, extra_row: u32, word: u32) -> Option<u64> {
     let mut common = tables.word(rows.link + word)? & tables.word(extra_row + word)?;
-    for_each_named_field!(tables.layout().classifier, |field| {
+    for_each_named_field!(tables.layout(), |field| {
         let other = if field == Field::Port { tables.word(rows.other_port + word)? } else { 0 };
         common &= tables.word(rows.fields[field as usize] + word)? | other;
     });

@@ -39,6 +39,11 @@ pub struct RuleCounters {
     pub delayed: Tally,
     /// The sum of their waits. It wraps.
     pub delay_ns: u64,
+    /// The tokens that a child took beyond its guarantee.
+    pub borrowed_bits: u64,
+    /// The tokens that all of a group's children took.
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub carried_bits: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

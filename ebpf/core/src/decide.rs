@@ -10,6 +10,7 @@ use crate::{
     packet::{Depth, Wide},
     remark,
     screen::{Screening, screen},
+    shape::lane_class,
     size::{Size, Unit},
     tables::{ActionKind, Direction, Queue, Rule, RuleKind, Tables, index},
     tree,
@@ -47,7 +48,7 @@ pub fn decide(tables: &impl Tables, frame: &mut impl Frame, direction: Direction
             }
             None => {}
         }
-        if let Some(rule) = find_rule(tables, &mut case)
+        if let Some(rule) = find_rule(tables, &mut case, direction)
             && let Some(ruling) = judge(tables, rule, &mut case)
         {
             return act(tables, frame, rule, &case, ruling);
@@ -62,7 +63,7 @@ pub fn decide(tables: &impl Tables, frame: &mut impl Frame, direction: Direction
 fn read_packet(tables: &impl Tables, frame: &impl Frame, direction: Direction, case: &mut Case) -> Option<()> {
     let layout = tables.layout();
     let link_key = Wide::narrow(direction.link_key(case.ifindex));
-    case.link_index = tree::find(tables, layout.link_root, layout.link_height, link_key)?;
+    case.link_index = tree::find(tables, tables.anchors().link_root, layout.link_height, link_key)? as u32;
     let link = tables.link(case.link_index)?;
 
     frame.parse(link.has_ethernet_header, &mut case.packet).then_some(())?;
@@ -75,8 +76,11 @@ fn read_packet(tables: &impl Tables, frame: &impl Frame, direction: Direction, c
 }
 
 #[inline(always)]
-fn find_rule<'t>(tables: &'t impl Tables, case: &mut Case) -> Option<&'t Rule> {
-    case.rule_index = tables.classify(case)?;
+fn find_rule<'t>(tables: &'t impl Tables, case: &mut Case, direction: Direction) -> Option<&'t Rule> {
+    match tables.classify(case) {
+        Some(index) => case.rule_index = index,
+        None => (tables.layout().has_subscribers && tables.find_subscriber(case, direction)).then_some(())?,
+    }
     tables.rule(case.rule_index)
 }
 
@@ -101,7 +105,13 @@ fn judge(tables: &impl Tables, rule: &Rule, case: &mut Case) -> Option<Ruling> {
             None => tables.count(rule.counters_id, |counters| counters.overflow.count(case.size)),
         }
     }
-    if shapes(tables, rule) { tables.shape(case) } else { tables.police(case).map(colored) }
+    if !shapes(tables, rule) {
+        return tables.police(case).map(colored);
+    }
+    if case.has_parent(tables, rule) {
+        tables.join_backlog(case);
+    }
+    tables.shape(case)
 }
 
 #[inline(always)]
@@ -152,18 +162,28 @@ fn act(tables: &impl Tables, frame: &mut impl Frame, rule: &Rule, case: &Case, r
             counters.delay_ns = counters.delay_ns.wrapping_add(ruling.delay_ns * u64::from(size.frames));
         }
     });
-    match (passes, rule.observes) {
-        (false, false) => Verdict::Drop,
-        (true, false) if shapes(tables, rule) => hold(tables, rule, case, ruling).unwrap_or(Verdict::Pass),
-        _ => Verdict::Pass,
+    let is_dropped = !passes && !rule.observes;
+    if let Some(side) = case.side(tables) {
+        (if is_dropped { &side.dropped } else { &side.passed }).count(*size);
     }
+    if is_dropped { Verdict::Drop } else { hold(tables, rule, case, ruling).unwrap_or(Verdict::Pass) }
 }
 
+/// A policed packet in a group goes through HTB too, without a wait, so that HTB knows what is left.
 #[inline(always)]
 fn hold(tables: &impl Tables, rule: &Rule, case: &Case, ruling: Ruling) -> Option<Verdict> {
-    Some(Verdict::Hold {
-        queue: tables.link(case.link_index)?.queue,
-        departure_ns: case.now_ns + ruling.delay_ns,
-        class: rule.shaping.lane_class(case.slot, ruling.is_sparse),
-    })
+    (tables.layout().has_shaped_rules && !rule.observes).then_some(())?;
+    let (queue, departure_ns) = (tables.link(case.link_index)?.queue, case.now_ns + ruling.delay_ns);
+    let first_class = case.cohort(tables).map_or(rule.shaping.first_class, |cohort| cohort.first_class);
+    let class = match rule.kind {
+        RuleKind::Shape if !case.is_subscriber(tables) => lane_class(first_class, case.slot, ruling.is_sparse),
+        RuleKind::Shape if queue.htb_handle == 0 => 0,
+        _ if queue.htb_handle == 0 || first_class == 0 => return None,
+        RuleKind::Shape => match tables.find_lane(case, departure_ns) {
+            Some(lane) => lane_class(first_class, lane, ruling.is_sparse),
+            None => lane_class(first_class, SHARED_SLOT, true),
+        },
+        _ => lane_class(first_class, SHARED_SLOT, true),
+    };
+    Some(Verdict::Hold { queue, departure_ns, class })
 }

@@ -1,10 +1,12 @@
 //! Policing: finds a packet's buckets, and gives it a colour.
 
 use crate::{
+    bucket::refund,
     case::{Case, SHARED_SLOT},
     early_loss,
     flows::Cells,
     meter::{Algorithm, Buckets, Color, Meter},
+    share,
     tables::{Rule, RuleState, Tables},
 };
 
@@ -22,12 +24,20 @@ pub fn police(tables: &impl Tables, case: &Case) -> Option<Color> {
         meter.color(buckets, cost, if is_color_aware { Color::of_dscp(case.packet.dscp()) } else { Color::Green });
 
     // The key's own meter goes first, so that a greedy key cannot use up the total of the others.
-    let draws_on_total = layout.has_totals && rule.has_total && color != meter.worst_color();
-    if draws_on_total && !rule.profiles.total.at(case.now_ns).take(&state.total, cost) {
-        meter.refund(buckets, cost, color);
-        return Some(meter.worst_color());
+    if color == meter.worst_color() {
+        return Some(color);
     }
-    Some(color)
+    let has_total = layout.has_totals && rule.has_total;
+    if !has_total || rule.profiles.total.at(case.now_ns).take(&state.total, cost) {
+        if !case.has_parent(tables, rule) || share::admit(tables, rule, case)? {
+            return Some(color);
+        }
+        if has_total {
+            refund(&state.total, cost.charged);
+        }
+    }
+    meter.refund(buckets, cost, color);
+    Some(meter.worst_color())
 }
 
 /// The slot of the packet's key in its rule's flow table. `None` if there is no room.
@@ -50,6 +60,9 @@ fn meter(tables: &impl Tables, rule: &Rule, case: &Case) -> Meter {
 
 #[inline(always)]
 pub(crate) fn buckets<'t>(tables: &'t impl Tables, rule: &Rule, state: &'t RuleState, case: &Case) -> &'t Buckets {
+    if let Some(side) = case.side(tables) {
+        return &side.buckets;
+    }
     if tables.layout().has_keyed_rules
         && case.slot != SHARED_SLOT
         && let Some(cells) = tables.flow_table(rule.buckets_id)

@@ -1,22 +1,13 @@
 //! Blocked and allowed addresses. They come before every rule, and end on time without the daemon.
-
-use bytemuck::{Pod, Zeroable};
+//!
+//! The tree leads to the entry of the longest prefix, or to 0. An entry is two words: when it ends,
+//! and a link to the entry that holds after that, shifted left past [`BLOCKS`].
 
 use crate::{
     packet::{Depth, Packet},
     tables::{Direction, Tables},
-    tree::AddressTree,
+    tree,
 };
-
-/// The tree leads to the entry of the longest prefix, or to 0. An entry is two words: when it ends,
-/// and a link to the entry that holds after that, shifted left past [`BLOCKS`].
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct Screen {
-    pub tree: AddressTree,
-    /// The most entries in a chain of links; 0 if there is no entry.
-    pub chain_length: u64,
-}
 
 pub const BLOCKS: u64 = 1;
 
@@ -29,12 +20,12 @@ pub enum Screening {
 /// Looks at the far end: the source of what comes in, and the destination of what goes out.
 #[inline(always)]
 pub(crate) fn screen(tables: &impl Tables, packet: &Packet, direction: Direction) -> Option<Screening> {
-    let Screen { ref tree, chain_length } = tables.layout().screen;
+    let (height, chain_length) = (tables.layout().screen_height, tables.layout().screen_chain_length);
     if chain_length == 0 || packet.depth < Depth::Addresses {
         return None;
     }
     let address = if direction == Direction::Ingress { packet.src } else { packet.dst };
-    let mut entry = tree.find(tables, address, packet.is_ipv6)?;
+    let mut entry = tree::find(tables, tables.anchors().screen.of(packet.is_ipv6), height, address)? as u32;
     for _ in 0..chain_length {
         if entry == 0 {
             break;

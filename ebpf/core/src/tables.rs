@@ -1,7 +1,7 @@
 //! The memory that the daemon and the data path share.
 //!
-//! A compiled policy (the [`Layout`], the words, the [`Link`]s and the [`Rule`]s) never changes,
-//! and is swapped whole with its program. Buckets, flow tables and counters outlive it, under the
+//! A compiled policy (its [`Anchors`], words, [`Link`]s and [`Rule`]s) never changes while packets
+//! can see it, and is swapped whole with its program. Buckets, flow tables and counters outlive it, under the
 //! ids that each rule holds.
 
 use bytemuck::{NoUninit, Pod, Zeroable};
@@ -9,21 +9,22 @@ use bytemuck::{NoUninit, Pod, Zeroable};
 use crate::{
     bucket::{Profile, Supply},
     case::{Case, Ruling},
-    classify::{Classifier, MAX_RULES, classify},
+    classify::{Classifier, Field, MAX_RULES, classify},
     counters::{RuleCounters, Totals},
     flows::{Cells, Keying},
     hash::Seeds,
     meter::{Algorithm, Buckets, Color, Meter},
     packet::{Depth, Packet},
     police::{find_slot, police},
-    screen::Screen,
     shape::{Shaping, flow::FlowEntry, shape},
+    share::{self, Lender, Member, Request, Seat},
     size::Unit,
-    tree::Branch,
+    subscriber::{self, Account, Cohort},
+    tree::{AddressRoots, Branch},
     word::Word,
 };
 
-/// While one policy replaces another, the rules of both hold an id.
+/// While one policy replaces another, the rules, plans and groups of both hold an id.
 pub const RULE_IDS: u32 = 2 * MAX_RULES as u32;
 
 /// The word that holds the time when [`Layout::has_virtual_clock`] is set.
@@ -36,15 +37,26 @@ pub(crate) fn index(discriminant: u8) -> usize {
     core::hint::black_box(usize::from(discriminant))
 }
 
+/// LLVM likes to add a field's offset to a pointer before it checks that for null. The verifier does not.
+#[inline(always)]
+pub(crate) fn checked<T>(element: Option<&T>) -> Option<&T> {
+    element.map(core::hint::black_box)
+}
+
 /// BPF maps in the kernel, vectors on the host.
 pub trait Tables: Sized {
     fn layout(&self) -> &Layout;
+    fn anchors(&self) -> &Anchors;
     /// The trees and rows of the classifier.
     fn word(&self, index: u32) -> Option<u64>;
     fn link(&self, index: u32) -> Option<&Link>;
     fn rule(&self, index: u32) -> Option<&Rule>;
     fn rule_state(&self, id: u32) -> Option<&RuleState>;
     fn flow_table(&self, id: u32) -> Option<impl Cells<'_>>;
+    fn cohort(&self, index: u32) -> Option<&Cohort>;
+    fn account(&self, index: u32) -> Option<&Account>;
+    /// By the number of the lane's HTB class.
+    fn lane(&self, class: u32) -> Option<&Word>;
     fn fragment(&self, index: u32) -> Option<&Word>;
     fn queued_flow(&self, index: u32) -> Option<&FlowEntry>;
     fn count(&self, id: u32, update: impl FnOnce(&mut RuleCounters));
@@ -74,25 +86,66 @@ pub trait Tables: Sized {
     fn shape(&self, case: &Case) -> Option<Ruling> {
         shape(self, case)
     }
+
+    #[inline(always)]
+    fn find_subscriber(&self, case: &mut Case, direction: Direction) -> bool {
+        subscriber::find(self, case, direction).is_some()
+    }
+
+    #[inline(always)]
+    fn find_lane(&self, case: &Case, departure_ns: u64) -> Option<u32> {
+        subscriber::lane(self, case, departure_ns)
+    }
+
+    #[inline(always)]
+    fn draw(&self, case: &Case, request: &Request) -> bool {
+        share::draw(self, case, request).is_some()
+    }
+
+    #[inline(always)]
+    fn join_backlog(&self, case: &mut Case) {
+        case.turn = share::backlog::join(self, case).unwrap_or_default();
+    }
 }
 
-/// Constants of one policy. The verifier sees their values, and removes the code that they rule out.
-#[derive(Clone, Copy, Debug, NoUninit, Zeroable)]
+/// What a policy asks of the program. The verifier sees these values, and removes the code that they
+/// rule out. Policies with the same layout can use the same program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, Zeroable)]
 #[repr(C)]
 pub struct Layout {
     pub seeds: Seeds,
-    pub classifier: Classifier,
-    pub screen: Screen,
-    /// From [`Direction::link_key`] to the index of a [`Link`].
-    pub link_root: Branch,
+    /// Of the tree of each [`Field`]; 0 if no rule names it.
+    pub field_heights: [u32; Field::ALL.len()],
+    /// The words in a row of the classifier, after its summary.
+    pub row_words: u32,
     pub link_height: u32,
+    pub screen_height: u32,
+    /// The most entries in a chain of the [`screen`](crate::screen); 0 if there is none.
+    pub screen_chain_length: u32,
+    pub subscriber_height: u32,
     pub has_keyed_rules: bool,
     pub has_three_color_rules: bool,
     pub has_totals: bool,
     pub has_shaped_rules: bool,
     /// For tests: the time comes from [`VIRTUAL_CLOCK_WORD`].
     pub has_virtual_clock: bool,
-    pub padding: [u8; 7],
+    pub has_subscribers: bool,
+    /// Whether any cohort has HTB classes.
+    pub has_lanes: bool,
+    /// The most ancestors that any rule or subscriber has.
+    pub group_depth: u8,
+}
+
+/// Where things start among a policy's words.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Anchors {
+    /// From [`Direction::link_key`] to the index of a [`Link`].
+    pub link_root: Branch,
+    pub screen: AddressRoots,
+    /// They lead to a [`subscriber::leaf`].
+    pub subscribers: AddressRoots,
+    pub classifier: Classifier,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -118,7 +171,8 @@ pub struct Link {
     pub mtu_bytes: u32,
     pub queue: Queue,
     pub has_ethernet_header: bool,
-    pub padding: [u8; 7],
+    pub faces_subscribers: bool,
+    pub padding: [u8; 6],
 }
 
 /// Where a link's shaped packets wait.
@@ -174,6 +228,7 @@ pub enum RuleKind {
     Shape,
 }
 
+/// The rules that match come first, then the plans, then the groups.
 #[derive(Clone, Copy, Debug, NoUninit, Zeroable)]
 #[repr(C)]
 pub struct Rule {
@@ -195,23 +250,28 @@ pub struct Rule {
     pub violate: Action,
     /// Roughly what the rule lets through. It only ranks rules by strictness.
     pub allowance_bps: u64,
+    /// It stays the same for as long as its clocks count on.
+    pub lineage: u64,
     pub profiles: Profiles,
     pub keying: Keying,
     pub shaping: Shaping,
+    pub seat: Seat,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(C)]
 pub struct Profiles {
+    /// In a group, this runs at the ceiling; with `per`, `total` does.
     pub committed: Profile,
     pub second: Profile,
     pub total: Profile,
+    pub guarantee: Profile,
 }
 
 impl Profiles {
-    pub fn each(&self) -> [&Profile; 3] {
-        [&self.committed, &self.second, &self.total]
+    pub fn each(&self) -> [&Profile; 4] {
+        [&self.committed, &self.second, &self.total, &self.guarantee]
     }
 
     pub fn keeps_pace_with(&self, other: &Self) -> bool {
@@ -224,6 +284,7 @@ impl Profiles {
             committed: self.committed.continuing(&running.committed, start_ns),
             second: self.second.continuing(&running.second, start_ns),
             total: self.total.continuing(&running.total, start_ns),
+            guarantee: self.guarantee.continuing(&running.guarantee, start_ns),
         }
     }
 
@@ -234,7 +295,7 @@ impl Profiles {
     }
 }
 
-/// The buckets that a rule has once. A cache line each, so that rules do not contend.
+/// The buckets that a rule has once. Whole cache lines, so that rules do not contend.
 #[derive(Debug, Default, Zeroable)]
 #[repr(C)]
 pub struct RuleState {
@@ -242,11 +303,18 @@ pub struct RuleState {
     pub shared: Buckets,
     pub total: Word,
     pub neighbor_discovery: Word,
-    padding: [u64; 4],
+    pub member: Member,
+    pub lender: Lender,
+    padding: [u64; 5],
 }
 
 impl RuleState {
-    pub fn words(&self) -> [&Word; 4] {
-        [&self.shared.committed, &self.shared.second, &self.total, &self.neighbor_discovery]
+    pub fn words(&self) -> impl Iterator<Item = &Word> {
+        let Self { shared, total, neighbor_discovery, member, lender, .. } = self;
+        let Member { tag, guarantee, backlog } = member;
+        let own = [&shared.committed, &shared.second, total, neighbor_discovery, tag, guarantee, &lender.refusal];
+        own.into_iter()
+            .chain([&backlog.unsettled, &backlog.paid, &backlog.seen_ns, &backlog.tail_ns])
+            .chain(&lender.clocks)
     }
 }

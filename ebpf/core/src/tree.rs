@@ -19,8 +19,9 @@ impl Branch {
     const ON_HIGH_HALF: u64 = 1 << 62;
     pub const MAX_SLOTS: u64 = (1 << 24) - 1;
 
-    pub fn leaf(value: u32) -> Self {
-        Self(value.into())
+    /// `value` is under 2^63.
+    pub fn leaf(value: u64) -> Self {
+        Self(value)
     }
 
     pub fn node(offset: u32, slots: u32, slot_width_log2: u32, on_high_half: bool) -> Self {
@@ -32,23 +33,21 @@ impl Branch {
 /// One tree for each family, so that an IPv6 packet can never pose as an IPv4 address.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct AddressTree {
-    /// For IPv4 and for IPv6.
-    pub roots: [Branch; 2],
-    pub height: u32,
-    pub padding: u32,
+pub struct AddressRoots {
+    pub ipv4: Branch,
+    pub ipv6: Branch,
 }
 
-impl AddressTree {
+impl AddressRoots {
     #[inline(always)]
-    pub fn find(&self, tables: &impl Tables, address: Wide, is_ipv6: bool) -> Option<u32> {
-        find(tables, if is_ipv6 { self.roots[1] } else { self.roots[0] }, self.height, address)
+    pub fn of(&self, is_ipv6: bool) -> Branch {
+        if is_ipv6 { self.ipv6 } else { self.ipv4 }
     }
 }
 
 /// The value of the leaf for `key`. `height` bounds the walk for the verifier.
 #[inline(always)]
-pub fn find(tables: &impl Tables, root: Branch, height: u32, key: Wide) -> Option<u32> {
+pub fn find(tables: &impl Tables, root: Branch, height: u32, key: Wide) -> Option<u64> {
     let mut branch = root.0;
     for _ in 0..height {
         if branch & Branch::IS_NODE == 0 {
@@ -62,5 +61,5 @@ pub fn find(tables: &impl Tables, root: Branch, height: u32, key: Wide) -> Optio
         };
         branch = tables.word(offset + 1 + child)?;
     }
-    Some(branch as u32)
+    Some(branch)
 }

@@ -13,7 +13,9 @@ use sluis_core::{
     fragments::FRAGMENT_SLOTS,
     meter::Color,
     shape::flow::{FlowEntry, QUEUED_FLOW_SLOTS},
-    tables::{Layout, Link, RULE_IDS, Rule, RuleState, Tables, VIRTUAL_CLOCK_WORD},
+    share::Request,
+    subscriber::{ACCOUNT_PAGES, ACCOUNTS_PER_PAGE, Account, Cohort, LANE_WORDS},
+    tables::{Anchors, Direction, Layout, Link, RULE_IDS, Rule, RuleState, Tables, VIRTUAL_CLOCK_WORD},
     word::Word,
 };
 
@@ -27,10 +29,18 @@ const SIZED_AT_LOAD: usize = 1;
 /// Of [`Cell`]s. Linux 6.1 takes the daemon's tables, which have no BTF, only if this is no struct.
 type FlowTable = Array<[u64; size_of::<Cell>() / 8], SIZED_AT_LOAD, { MAPPED | BPF_F_INNER_MAP as usize }>;
 
+/// Of [`Account`]s, likewise.
+type AccountPage = Array<[u64; size_of::<Account>() / 8], { ACCOUNTS_PER_PAGE as usize }, MAPPED>;
+
 // The daemon fills this in before the load. `mut` only keeps the compiler from folding the zeros in.
 #[unsafe(link_section = ".rodata.layout")]
 #[unsafe(no_mangle)]
 static mut LAYOUT: Layout = bytemuck::zeroed();
+
+// The daemon writes this as it does the maps below: only while the program is on no hook.
+#[unsafe(link_section = ".data.anchors")]
+#[unsafe(no_mangle)]
+static mut ANCHORS: Anchors = bytemuck::zeroed();
 
 #[btf_map]
 static WORDS: Array<u64, SIZED_AT_LOAD, MAPPED> = Array::new();
@@ -38,11 +48,17 @@ static WORDS: Array<u64, SIZED_AT_LOAD, MAPPED> = Array::new();
 static LINKS: Array<Link, SIZED_AT_LOAD, MAPPED> = Array::new();
 #[btf_map]
 static RULES: Array<Rule, SIZED_AT_LOAD, MAPPED> = Array::new();
+#[btf_map]
+static COHORTS: Array<Cohort, SIZED_AT_LOAD, MAPPED> = Array::new();
 
+#[btf_map]
+static ACCOUNTS: ArrayOfMaps<AccountPage, { ACCOUNT_PAGES as usize }> = ArrayOfMaps::new();
+#[btf_map]
+static LANES: Array<Word, { LANE_WORDS as usize }, MAPPED> = Array::new();
 #[btf_map]
 static BUCKETS: Array<RuleState, { RULE_IDS as usize }, MAPPED> = Array::new();
 #[btf_map]
-static FLOW_TABLES: ArrayOfMaps<FlowTable, { RULE_IDS as usize }> = ArrayOfMaps::new();
+static FLOW_TABLES: ArrayOfMaps<FlowTable, { RULE_IDS as usize + 1 }> = ArrayOfMaps::new();
 #[btf_map]
 static FRAGMENTS: Array<Word, { FRAGMENT_SLOTS as usize }> = Array::new();
 #[btf_map]
@@ -74,6 +90,13 @@ impl Tables for Maps {
     }
 
     #[inline(always)]
+    fn anchors(&self) -> &Anchors {
+        let anchors = &raw const ANCHORS;
+        // SAFETY: nothing writes to the section while the program runs.
+        unsafe { &*anchors }
+    }
+
+    #[inline(always)]
     fn word(&self, index: u32) -> Option<u64> {
         WORDS.get(index).copied()
     }
@@ -96,6 +119,24 @@ impl Tables for Maps {
     #[inline(always)]
     fn flow_table(&self, id: u32) -> Option<impl Cells<'_>> {
         FLOW_TABLES.get(id).map(FlowCells)
+    }
+
+    #[inline(always)]
+    fn cohort(&self, index: u32) -> Option<&Cohort> {
+        COHORTS.get(index)
+    }
+
+    #[inline(always)]
+    fn account(&self, index: u32) -> Option<&Account> {
+        let element = ACCOUNTS.get(index / ACCOUNTS_PER_PAGE)?.get_ptr(index % ACCOUNTS_PER_PAGE)?;
+        // SAFETY: the element has the size and alignment of an `Account`, any bits are a valid one,
+        // and it lives as long as the program runs.
+        Some(unsafe { &*element.cast::<Account>() })
+    }
+
+    #[inline(always)]
+    fn lane(&self, class: u32) -> Option<&Word> {
+        LANES.get(class)
     }
 
     #[inline(always)]
@@ -147,6 +188,26 @@ impl Tables for Maps {
     fn shape(&self, case: &Case) -> Option<Ruling> {
         let mut ruling = Ruling::default();
         found(stages::sluis_shape(case, &mut ruling)).map(|_| ruling)
+    }
+
+    #[inline(always)]
+    fn find_subscriber(&self, case: &mut Case, direction: Direction) -> bool {
+        found(stages::sluis_find_subscriber(case, direction as u32)).is_some()
+    }
+
+    #[inline(always)]
+    fn find_lane(&self, case: &Case, departure_ns: u64) -> Option<u32> {
+        found(stages::sluis_find_lane(case, departure_ns))
+    }
+
+    #[inline(always)]
+    fn draw(&self, case: &Case, request: &Request) -> bool {
+        found(stages::sluis_draw(case, request)).is_some()
+    }
+
+    #[inline(always)]
+    fn join_backlog(&self, case: &mut Case) {
+        stages::sluis_join_backlog(case);
     }
 }
 

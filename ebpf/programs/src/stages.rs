@@ -11,7 +11,9 @@ use sluis_core::{
     classify::classify,
     police::{find_slot, police},
     shape::shape,
-    tables::Tables,
+    share::{self, Request},
+    subscriber,
+    tables::{Direction, Tables},
 };
 
 use crate::maps::Maps;
@@ -52,6 +54,39 @@ pub extern "C" fn sluis_shape(case: *const Case, ruling: *mut Ruling) -> u32 {
     let Some(ruling) = borrow_mut(ruling) else { return NONE };
     let Some(shaped) = shape(&Maps, case) else { return NONE };
     *ruling = shaped;
+    0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn sluis_find_subscriber(case: *mut Case, direction: u32) -> u32 {
+    let Some(case) = borrow_mut(case).filter(|_| Maps.layout().has_subscribers) else { return NONE };
+    let direction = if direction == Direction::Ingress as u32 { Direction::Ingress } else { Direction::Egress };
+    subscriber::find(&Maps, case, direction).map_or(NONE, |()| 0)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn sluis_find_lane(case: *const Case, departure_ns: u64) -> u32 {
+    let Some(case) = borrow(case).filter(|_| Maps.layout().has_lanes) else { return NONE };
+    subscriber::lane(&Maps, case, departure_ns).unwrap_or(NONE)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn sluis_draw(case: *const Case, request: *const Request) -> u32 {
+    let Some(case) = borrow(case).filter(|_| Maps.layout().group_depth != 0) else { return NONE };
+    let Some(request) = borrow(request) else { return NONE };
+    share::draw(&Maps, case, request).map_or(NONE, |()| 0)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn sluis_join_backlog(case: *mut Case) -> u32 {
+    let is_needed = Maps.layout().group_depth != 0 && Maps.layout().has_shaped_rules;
+    let Some(case) = borrow_mut(case).filter(|_| is_needed) else { return NONE };
+    let Some(turn) = share::backlog::join(&Maps, case) else { return NONE };
+    case.turn = turn;
     0
 }
 

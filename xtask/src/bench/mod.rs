@@ -2,6 +2,7 @@
 
 mod control;
 mod shaping;
+mod subscribers;
 mod table;
 
 use std::env;
@@ -25,6 +26,8 @@ pub struct Arguments {
 enum Section {
     /// How long a change takes to be in force
     Control,
+    /// Time and memory for 100,000 and 1,000,000 subscribers
+    Subscribers,
     /// Rate, fairness and delay beside cake, HTB with fq_codel, and TBF; on Linux 6.12 in QEMU
     Shaping,
 }
@@ -53,6 +56,7 @@ impl Section {
     fn measure(self) -> Result<()> {
         match self {
             Self::Control => control::run(),
+            Self::Subscribers => subscribers::run(),
             Self::Shaping => shaping::run(),
         }
         Ok(())

@@ -10,6 +10,7 @@ use crate::{policy::diagnostics::Source, problem::Problem};
 
 pub const MAX_POLICY_BYTES: u64 = 32 << 20;
 pub const MAX_LIST_BYTES: u64 = 128 << 20;
+pub const MAX_SUBSCRIBERS_BYTES: u64 = 512 << 20;
 
 /// `path` itself, or the `*.toml` in it in name order.
 pub fn policy_files(path: &Path) -> Result<Vec<PathBuf>, Problem> {

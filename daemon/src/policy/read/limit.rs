@@ -34,6 +34,8 @@ pub const LIMIT_KEYS: &[&str] = &[
     "max-delay",
 ];
 
+pub const PER_KEYS: &[&str] = &["per", "ipv4-prefix", "ipv6-prefix", "total", "max-flows"];
+
 const MAX_FLOWS: i64 = 1 << 24;
 
 pub fn read_limit(table: &Table) -> Option<Limit> {
@@ -140,7 +142,7 @@ fn read_rate_beside(value: &Value, cir: Option<Rate>) -> Option<Rate> {
     Some(rate)
 }
 
-fn read_burst(value: &Value, rate: Option<Rate>, min_tokens: u64) -> Option<Burst> {
+pub fn read_burst(value: &Value, rate: Option<Rate>, min_tokens: u64) -> Option<Burst> {
     let burst = value.parsed(parse::burst)?;
     if let Burst::Tokens(unit, _) = burst {
         require_unit(value, unit, rate)?;
@@ -183,11 +185,7 @@ fn read_action(value: &Value) -> Option<Action> {
 fn read_per(table: &Table, total: Option<Rate>) -> Option<Per> {
     const PREFIX_KEYS: &[&str] = &["ipv4-prefix", "ipv6-prefix"];
     let Some(per) = table.get("per") else {
-        table.forbid(
-            &[PREFIX_KEYS, &["total", "max-flows"]].concat(),
-            "needs `per`",
-            r#"add per = "src", or remove it"#,
-        );
+        table.forbid(PER_KEYS, "needs `per`", r#"add per = "src", or remove it"#);
         return None;
     };
     let ipv4_prefix = table.read("ipv4-prefix", |value| value.integer(0..=32)).unwrap_or(32);

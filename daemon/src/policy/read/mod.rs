@@ -1,15 +1,18 @@
 //! From files to a [`Policy`], or to all that is wrong with them.
 
 mod files;
+mod groups;
 mod limit;
 mod lists;
 mod matching;
+mod plans;
 mod rule;
+mod subscribers;
 mod value;
 
 use std::{cell::RefCell, collections::HashMap, net::SocketAddr, path::Path, sync::Arc};
 
-use sluis_core::classify::MAX_RULES;
+use sluis_core::{classify::MAX_RULES, tables::Direction};
 use toml::de::DeTable;
 
 use self::{
@@ -18,8 +21,9 @@ use self::{
 };
 pub use self::{lists::parse_prefix, matching::parse_number, rule::parse_interface};
 use super::{
-    InterfaceOptions, NamePattern, Policy,
+    InterfaceOptions, NamePattern, Policy, Rule,
     diagnostics::{Diagnostics, Place, Source},
+    hierarchy::duplex_groups,
     lint::{self, RulePlaces},
     names,
 };
@@ -56,14 +60,12 @@ fn read_sources(sources: Vec<Source>) -> Result<Loaded, Diagnostics> {
     let roots: Vec<_> =
         contexts.iter().zip(&documents).map(|(context, entries)| Table { context, entries, span: 0..0 }).collect();
     for root in &roots {
-        root.reject_unknown_keys(&["rule", "list", "interface", "metrics"], |value| {
+        root.reject_unknown_keys(&["rule", "group", "plan", "subscribers", "list", "interface", "metrics"], |value| {
             (!value.toml.is_table() && !value.toml.is_array())
                 .then(|| "put a line [[rule]] above a rule's keys".to_owned())
         });
     }
-    let interfaces = read_interfaces(&roots);
-    let (rules, places): (Vec<_>, Vec<_>) = read_rules(&roots, &read_lists(&roots)).into_iter().unzip();
-    let policy = Policy { rules, interfaces, metrics: read_metrics(&roots), screened: Vec::new() };
+    let (policy, places) = read_policy(&roots);
 
     let mut errors = errors.replace(Diagnostics::errors());
     lint::find_errors(&policy, &places, &mut errors);
@@ -71,6 +73,45 @@ fn read_sources(sources: Vec<Source>) -> Result<Loaded, Diagnostics> {
         return Err(errors);
     }
     Ok(Loaded { warnings: lint::find_warnings(&policy, &places), policy })
+}
+
+/// With the places of its entries.
+fn read_policy(roots: &[Table]) -> (Policy, Vec<RulePlaces>) {
+    let (lists, mut names) = (read_lists(roots), HashMap::new());
+    let (rules, mut places): (Vec<_>, Vec<_>) =
+        read_named(roots, "rule", &mut names, |table| rule::read_rule(table, &lists));
+    let (groups, group_places) = read_named(roots, "group", &mut names, groups::read_group);
+    let plan_tables = named_tables(roots, "plan");
+    let plans = plan_tables.iter().flat_map(plans::read_plan).collect();
+    places.extend(plan_tables.iter().flat_map(|plan| {
+        vec![RulePlaces { name: plan.context.place(plan.key_span.clone()), bc: None, parent: None }; 2]
+    }));
+    places.extend(group_places);
+
+    let (interfaces, metrics) = (read_interfaces(roots), read_metrics(roots));
+    let mut policy = Policy { rules, plans, groups, interfaces, metrics, ..Policy::default() };
+    if let Some(table) = single_table(roots, "subscribers", &["file", "interface"]) {
+        let interfaces =
+            table.require("interface", r#"the one that faces the subscribers, such as interface = "eth1""#);
+        let interfaces =
+            interfaces.and_then(|value| value.each(|item| item.parsed(parse_interface))).unwrap_or_default();
+        policy.plans.iter_mut().for_each(|plan| plan.interfaces = interfaces.clone());
+        let file = table.require("file", r#"file = "subscribers.csv""#);
+        let subscribers =
+            file.and_then(|file| subscribers::read_subscribers(&file, folder_of(&file), &policy.plans, &policy.groups));
+        policy.subscribers = Arc::new(subscribers.unwrap_or_default());
+    }
+    let first_group = policy.rules.len() + policy.plans.len();
+    for number in duplex_groups(&policy) {
+        policy.groups.push(Rule { direction: Direction::Ingress, ..policy.groups[number].clone() });
+        places.push(places[first_group + number].clone());
+    }
+    (policy, places)
+}
+
+/// Where a relative path in `value` starts.
+fn folder_of<'a>(value: &'a value::Value) -> &'a Path {
+    Path::new(&value.context.source.path).parent().unwrap_or(Path::new(""))
 }
 
 /// What the parser could make of the file. Its syntax errors are reported, one a line.
@@ -137,10 +178,7 @@ fn read_metrics(roots: &[Table]) -> Option<SocketAddr> {
 }
 
 fn read_lists(roots: &[Table]) -> Lists {
-    let read = |list: value::Value| {
-        let folder = Path::new(&list.context.source.path).parent().unwrap_or(Path::new(""));
-        (list.key.to_owned(), Arc::new(lists::read_list(&list, folder)))
-    };
+    let read = |list: value::Value| (list.key.to_owned(), Arc::new(lists::read_list(&list, folder_of(&list))));
     named_tables(roots, "list").into_iter().map(read).collect()
 }
 
@@ -162,21 +200,28 @@ fn read_interfaces(roots: &[Table]) -> Vec<(NamePattern, InterfaceOptions)> {
     named_tables(roots, "interface").into_iter().filter_map(read).collect()
 }
 
-fn read_rules(roots: &[Table], lists: &Lists) -> Vec<(super::Rule, RulePlaces)> {
-    let values: Vec<_> = roots.iter().filter_map(|root| root.get("rule")).flat_map(|rules| rules.items()).collect();
+/// The tables `[[section]]` of all files. `seen` holds the names that are taken.
+fn read_named(
+    roots: &[Table],
+    section: &str,
+    seen: &mut HashMap<String, Place>,
+    read: impl Fn(&Table) -> Option<Rule>,
+) -> (Vec<Rule>, Vec<RulePlaces>) {
+    let values: Vec<_> = roots.iter().filter_map(|root| root.get(section)).flat_map(|tables| tables.items()).collect();
     if let Some(first_too_many) = values.get(MAX_RULES) {
-        let cause = format!("a policy holds at most {MAX_RULES} rules, and this one has {}", values.len());
+        let cause = format!("a policy holds at most {MAX_RULES} {section}s, and this one has {}", values.len());
         return first_too_many.fail(cause, "merge rules with `per`, or with lists of values").unwrap_or_default();
     }
-    let mut seen: HashMap<String, Place> = HashMap::new();
-    let read = |value: value::Value| {
-        let table = value.open_table("[[rule]] above each rule's keys")?;
-        let rule = rule::read_rule(&table, lists);
+    let read_one = |value: value::Value| {
+        let table = value.open_table(&format!("[[{section}]] above each {section}'s keys"))?;
+        let entry = read(&table);
         let name = table.get("name")?;
         if let Some(first) = name.toml.as_str().and_then(|text| seen.insert(text.trim().to_owned(), name.place())) {
-            return name.fail(format!("the rule at {first} has this name too"), "give each rule a name of its own");
+            return name
+                .fail(format!("the table at {first} has this name too"), "give each rule and group a name of its own");
         }
-        Some((rule?, RulePlaces { name: name.place(), bc: table.get("bc").map(|bc| bc.place()) }))
+        let [bc, parent] = ["bc", "parent"].map(|key| table.get(key).map(|value| value.place()));
+        Some((entry?, RulePlaces { name: name.place(), bc, parent }))
     };
-    values.into_iter().filter_map(read).collect()
+    values.into_iter().filter_map(read_one).unzip()
 }

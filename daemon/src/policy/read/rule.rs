@@ -1,13 +1,14 @@
 //! One `[[rule]]`.
 
 use super::{
+    groups::{SHARE_KEYS, read_share},
     limit::{LIMIT_KEYS, bc_for_interval, read_limit},
     lists::Lists,
     matching::{MATCH_KEYS, read_match},
     value::{Table, Value},
 };
 use crate::{
-    policy::{NamePattern, Rule, Treatment, names},
+    policy::{NamePattern, Role, Rule, Share, Treatment, names},
     problem::Problem,
 };
 
@@ -17,7 +18,7 @@ const MAX_INTERFACE_NAME_BYTES: usize = libc::IFNAMSIZ - 1;
 
 pub fn read_rule(table: &Table, lists: &Lists) -> Option<Rule> {
     let errors_before = table.context.errors.borrow().count();
-    table.reject_unknown_keys(&[RULE_KEYS, LIMIT_KEYS].concat(), |value| match value.key {
+    table.reject_unknown_keys(&[RULE_KEYS, LIMIT_KEYS, SHARE_KEYS].concat(), |value| match value.key {
         "tc" => Some(bc_for_interval(table, value)),
         "rate" => Some("the rate is called `cir`".to_owned()),
         "burst" => Some("the burst is called `bc`".to_owned()),
@@ -32,12 +33,20 @@ pub fn read_rule(table: &Table, lists: &Lists) -> Option<Rule> {
     let matcher = table.read("match", |value| read_match(value, lists)).unwrap_or_default();
     let treatment = match table.get("action") {
         Some(action) => {
-            table.forbid(LIMIT_KEYS, "has no meaning beside `action`", "keep the rate or the `action`");
+            table.forbid(
+                &[LIMIT_KEYS, SHARE_KEYS].concat(),
+                "has no meaning beside `action`",
+                "keep the rate or the `action`",
+            );
             action
                 .choice(&[("pass", true), ("drop", false)])
                 .map(|passes| if passes { Treatment::Allow } else { Treatment::Deny })
         }
         None => read_limit(table).map(Treatment::Limit),
+    };
+    let share = match &treatment {
+        Some(Treatment::Limit(limit)) => read_share(table, Some(limit)),
+        _ => Share::default(),
     };
     let observe = table.read("observe", Value::boolean).unwrap_or(false);
     let enabled = table.read("enabled", Value::boolean).unwrap_or(true);
@@ -50,12 +59,14 @@ pub fn read_rule(table: &Table, lists: &Lists) -> Option<Rule> {
         treatment: treatment?,
         observe,
         enabled,
+        role: Role::Rule,
+        share,
     };
     // A rule that was read in part would draw false warnings.
     (table.context.errors.borrow().count() == errors_before).then_some(rule)
 }
 
-fn parse_name(text: &str) -> Result<String, Problem> {
+pub fn parse_name(text: &str) -> Result<String, Problem> {
     if !(1..=MAX_NAME_CHARACTERS).contains(&text.chars().count()) || text.contains(char::is_control) {
         let fix = format!("write 1 to {MAX_NAME_CHARACTERS} characters, none of them a control character");
         return Err(Problem::new(format!("{text:?} cannot be a name"), fix));

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 
-use super::{Shaping, codel::Codel};
+use super::{Shaping, codel::Codel, leaked};
 use crate::{case::Case, flows::Key, hash::KEY_WORDS, tables::Tables, word::Word};
 
 pub const QUEUED_FLOW_SLOTS: u32 = 1 << 15;
@@ -89,15 +89,11 @@ impl QueuedFlow<'_> {
     /// takes in one window.
     #[inline(always)]
     pub fn usage_with(&self, tokens: u64, shaping: &Shaping, now_ns: u64) -> u64 {
-        const PRECISION_BITS: u32 = 20;
         if !self.has_slot {
             return tokens;
         }
         let silent_ns = now_ns.saturating_sub(self.entry.seen_ns.get());
-        let share_gone =
-            (silent_ns >> (shaping.window_log2_ns.wrapping_sub(PRECISION_BITS) & 63)).min(1 << PRECISION_BITS);
-        let usage = self.entry.usage.get();
-        usage - ((usage * share_gone) >> PRECISION_BITS) + tokens
+        leaked(self.entry.usage.get(), silent_ns, shaping.window_log2_ns) + tokens
     }
 
     /// `wait_ns` is `None` for a sparse packet. Returns the packet's delay.

@@ -17,6 +17,7 @@ use crate::{
     packet::protocol,
     police,
     remark::is_ecn_capable,
+    share::backlog,
     tables::Tables,
 };
 
@@ -30,25 +31,23 @@ pub struct Shaping {
     /// What CIR mints in the window over which a flow's usage is measured.
     pub window_tokens: u64,
     pub window_log2_ns: u32,
-    /// The rule's HTB classes start here; see [`Shaping::key_class`].
+    /// The rule's HTB classes start here; see [`key_class`].
     pub first_class: u32,
 }
 
 /// Each key has a class that holds its rate, and under that a bulk lane and a sparse lane.
 pub const CLASSES_PER_KEY: u32 = 3;
 
-impl Shaping {
-    /// The first class is for the rule's total, and the next three for its shared bucket.
-    #[inline(always)]
-    pub fn key_class(&self, slot: u32) -> u32 {
-        const { assert!(SHARED_SLOT.wrapping_add(1) == 0) };
-        self.first_class + 1 + CLASSES_PER_KEY * slot.wrapping_add(1)
-    }
+/// The first class is for the rule's total, and the next three for its shared bucket.
+#[inline(always)]
+pub fn key_class(first_class: u32, slot: u32) -> u32 {
+    const { assert!(SHARED_SLOT.wrapping_add(1) == 0) };
+    first_class + 1 + CLASSES_PER_KEY * slot.wrapping_add(1)
+}
 
-    #[inline(always)]
-    pub fn lane_class(&self, slot: u32, is_sparse: bool) -> u32 {
-        self.key_class(slot) + 1 + u32::from(is_sparse)
-    }
+#[inline(always)]
+pub fn lane_class(first_class: u32, slot: u32, is_sparse: bool) -> u32 {
+    key_class(first_class, slot) + 1 + u32::from(is_sparse)
 }
 
 /// A flow is light if it uses at most this share of what the typical flow in its queue does.
@@ -68,6 +67,7 @@ pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
     // Charge first and refund on a drop: then CPUs that race each get a place of their own.
     let cir = rule.profiles.committed.clock.tokens_per_s();
     let mut wait_ns = wait_for(rule.profiles.committed.at(now_ns).charge(&buckets.committed, tokens), cir);
+    wait_ns = wait_ns.max(case.turn.wait_ns);
     let has_total = tables.layout().has_totals && rule.has_total;
     if has_total {
         let total = rule.profiles.total.at(now_ns);
@@ -111,7 +111,13 @@ pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
         if has_total {
             refund(&state.total, tokens);
         }
+        if case.has_parent(tables, rule) {
+            backlog::leave(tables, rule, case, tokens);
+        }
         return Some(Ruling { color, fate, is_sparse, delay_ns: 0 });
+    }
+    if case.has_parent(tables, rule) {
+        backlog::stay(tables, rule, case);
     }
     buckets.second.set(if wait_ns == 0 { usage } else { moved_towards(typical_usage, usage, tokens as u64, shaping) });
     let delay_ns = flow.note_queued(usage, now_ns, (!is_sparse).then_some(wait_ns));
@@ -127,6 +133,14 @@ pub fn wait_for(level: i64, tokens_per_s: u64) -> u64 {
         // The product would overflow. Only a high rate runs up such a debt, so this is as good.
         _ => debt * 1000 / (tokens_per_s / 1_000_000).max(1),
     }
+}
+
+/// What is left of `amount` after `silent_ns`, if all of it leaks away in one window.
+#[inline(always)]
+pub(crate) fn leaked(amount: u64, silent_ns: u64, window_log2_ns: u32) -> u64 {
+    const PRECISION_BITS: u32 = 20;
+    let share_gone = (silent_ns >> (window_log2_ns.wrapping_sub(PRECISION_BITS) & 63)).min(1 << PRECISION_BITS);
+    amount - ((amount * share_gone) >> PRECISION_BITS)
 }
 
 /// One step of a moving average in which each packet weighs as much as its size.

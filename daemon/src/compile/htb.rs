@@ -1,0 +1,213 @@
+//! HTB classes that do what the buckets decide.
+//!
+//! A rule or a cohort has a top class, under that one class for each key, and under each key a
+//! bulk lane that borrows the key's rate and a sparse lane that sends at once but is charged to it.
+//! Groups are the classes above.
+
+use std::collections::{BTreeSet, HashMap};
+
+use sluis_core::{
+    bucket::Profile,
+    case::SHARED_SLOT,
+    shape::{CLASSES_PER_KEY, key_class, lane_class},
+    share::PRIORITIES,
+};
+
+use super::{
+    Compiled, Machine,
+    queues::{Site, backlog_bytes},
+};
+use crate::{
+    interface::{ETHERNET_HEADER_BYTES, Interface},
+    kernel::qdiscs::HtbClass,
+    policy::{Policy, Role, hierarchy::Hierarchy},
+    units::Rate,
+};
+
+/// HTB loses the tokens of the time by which its timer is later than this.
+const MIN_BURST_NS: u64 = 1_000_000;
+const UNLIMITED_BPS: u64 = 8_000_000_000_000;
+/// The lowest rate that HTB takes. A class at this rate lives on what it borrows.
+const BORROWING_BPS: u64 = 8;
+const LARGEST_AGGREGATE_BYTES: u64 = 512 << 10;
+/// How many subscribers can wait at once, over all cohorts.
+const LANES_IN_ALL: u32 = 4096;
+/// A cohort gets this many while there are enough to go round.
+const USUAL_LANES: u32 = 64;
+const MIN_QUANTUM_BYTES: f64 = 1514.0;
+const MAX_QUANTUM_BYTES: f64 = 200_000.0;
+
+/// The run of class numbers that one node of the hierarchy needs.
+pub struct ClassBlock {
+    pub node: usize,
+    /// It keeps its classes, and the packets in them, while this and its size stay the same.
+    pub name: String,
+    /// `None` for a group.
+    pub keys: Option<u32>,
+    pub first: u32,
+}
+
+impl ClassBlock {
+    pub fn count(&self) -> u32 {
+        1 + self.keys.map_or(0, |keys| CLASSES_PER_KEY * (1 + keys))
+    }
+}
+
+/// Not placed yet.
+pub fn class_blocks(policy: &Policy, compiled: &Compiled, machine: &Machine) -> Vec<ClassBlock> {
+    let Compiled { hierarchy, rules, .. } = compiled;
+    let on_htb: Vec<bool> = policy.entries().map(|entry| machine.has_htb_site(entry)).collect();
+    let is_shaped_tree = |node| hierarchy.ancestors(node).last().is_some_and(|root| hierarchy.nodes[root].shapes);
+    let cohorts = hierarchy.cohort_nodes().map(|(index, _)| index);
+    let leaves: Vec<_> = ((0..policy.rules.len()).chain(cohorts))
+        .filter(|&node| on_htb[hierarchy.nodes[node].entry] && (hierarchy.nodes[node].shapes || is_shaped_tree(node)))
+        .collect();
+    let groups: BTreeSet<_> = leaves.iter().flat_map(|&leaf| hierarchy.ancestors(leaf)).collect();
+
+    // In powers of two, so that one more subscriber seldom changes them.
+    let shaped_cohorts = leaves.iter().filter(|&&node| node >= rules.len() && hierarchy.nodes[node].shapes).count();
+    let most_lanes = (LANES_IN_ALL / (shaped_cohorts as u32).next_power_of_two()).max(1);
+    let block = |index: usize| {
+        let node = &hierarchy.nodes[index];
+        let keys = match policy.entry(node.entry).role {
+            Role::Group => None,
+            _ if !node.shapes => Some(0),
+            Role::Rule => Some(rules[node.entry].keying.slots),
+            Role::Plan => Some((2 * node.members).next_power_of_two().max(USUAL_LANES).min(most_lanes)),
+        };
+        // HTB cannot move a class to another parent.
+        let path: Vec<_> =
+            [node.entry].into_iter().chain(hierarchy.ancestors(index)).map(|entry| policy.entry(entry).key()).collect();
+        ClassBlock { node: index, name: path.join("\n"), keys, first: 0 }
+    };
+    groups.into_iter().chain(leaves).map(block).collect()
+}
+
+pub struct Builder<'a> {
+    policy: &'a Policy,
+    compiled: &'a Compiled,
+    blocks: HashMap<usize, &'a ClassBlock>,
+    /// By leaf: its HTB priority and quantum.
+    turns: HashMap<usize, (u32, u32)>,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(policy: &'a Policy, compiled: &'a Compiled, blocks: &'a [ClassBlock]) -> Self {
+        let leaves: Vec<_> = blocks.iter().filter(|block| block.keys.is_some()).map(|block| block.node).collect();
+        let turns = turns(&compiled.hierarchy, &leaves);
+        Self { policy, compiled, blocks: blocks.iter().map(|block| (block.node, block)).collect(), turns }
+    }
+
+    /// Those of a rule or a cohort, with those of its ancestors.
+    pub fn classes(&self, leaf: usize, interface: &Interface, site: Site) -> Vec<(u16, HtbClass)> {
+        let Compiled { hierarchy, rules, .. } = self.compiled;
+        let (Some(block), node) = (self.blocks.get(&leaf), &hierarchy.nodes[leaf]) else { return Vec::new() };
+        let (entry, rule) = (self.policy.entry(node.entry), &rules[node.entry]);
+        let parent_of = |node: usize| hierarchy.nodes[node].parent.map_or(0, |parent| self.blocks[&parent].first);
+        let group = |index: usize| {
+            let profiles = &rules[index].profiles;
+            let class = shared(&profiles.guarantee, &profiles.committed, parent_of(index), 1.0);
+            (self.blocks[&index].first, class)
+        };
+
+        // HTB knows nothing of `overhead`, so its rates are scaled to agree on full frames.
+        let frame_bytes = interface.full_frame_bytes();
+        let queued_bytes =
+            frame_bytes + if site.queue(interface).needs_ethernet_header { ETHERNET_HEADER_BYTES } else { 0 };
+        let factor =
+            entry.limit().map_or(1.0, |limit| f64::from(8 * queued_bytes) / limit.frame_tokens(frame_bytes) as f64);
+        let (profiles, top) = (&rule.profiles, block.first);
+        let ceil = if rule.has_total { &profiles.total } else { &profiles.committed };
+        let own_rate = shared(&profiles.committed, &profiles.committed, top, factor);
+        let (top_class, key) = match (entry.role, node.parent) {
+            _ if !node.shapes => (unlimited(parent_of(leaf)), unlimited(top)),
+            (Role::Plan, Some(_)) => (borrowing(unlimited(parent_of(leaf))), borrowing(own_rate)),
+            (_, Some(parent)) if needs_no_guarantee(hierarchy, leaf, parent) => {
+                (borrowing(shared(ceil, ceil, parent_of(leaf), factor)), borrowing(own_rate))
+            }
+            (_, Some(_)) => (shared(&profiles.guarantee, ceil, parent_of(leaf), factor), borrowing(own_rate)),
+            (_, None) if rule.has_total => (shared(ceil, ceil, 0, factor), borrowing(own_rate)),
+            (_, None) => (unlimited(0), own_rate),
+        };
+        let (priority, quantum_bytes) = self.turns[&leaf];
+        let queue_bytes = (backlog_bytes(rule) + 2 * LARGEST_AGGREGATE_BYTES).try_into().unwrap_or(u32::MAX);
+        let of_key = |slot| {
+            let parent = key_class(top, slot);
+            let bulk =
+                HtbClass { queue_bytes: Some(queue_bytes), priority, quantum_bytes, ..borrowing(unlimited(parent)) };
+            [(parent, key), (lane_class(top, slot, false), bulk), (lane_class(top, slot, true), unlimited(parent))]
+        };
+        let keys = (0..block.keys.unwrap_or(0)).chain([SHARED_SLOT]).flat_map(of_key);
+        let all = hierarchy.ancestors(leaf).map(group).chain([(top, top_class)]).chain(keys);
+        all.map(|(minor, class)| (minor as u16, class)).collect()
+    }
+}
+
+/// A class loses the rest of its turn whenever its own rate has tokens again, which skews the shares.
+/// Among rules of the best priority, turns in proportion to CIR keep the guarantees by themselves.
+fn needs_no_guarantee(hierarchy: &Hierarchy, leaf: usize, parent: usize) -> bool {
+    let priority = hierarchy.nodes[leaf].priority;
+    let mut siblings = hierarchy.nodes[parent].children.iter().map(|&child| &hierarchy.nodes[child]);
+    siblings.all(|other| {
+        other.priority > priority
+            || (other.priority == priority && other.height == 0 && other.shapes && other.guarantee_bps > 0)
+    })
+}
+
+fn shared(guarantee: &Profile, ceil: &Profile, parent: u32, factor: f64) -> HtbClass {
+    let [(rate_bps, rate_burst_ns), (ceil_bps, ceil_burst_ns)] = [guarantee, ceil].map(|profile| {
+        let rate = Rate::bits(profile.clock.tokens_per_s());
+        ((rate.tokens_per_s as f64 * factor) as u64, rate.duration_ns(profile.burst_tokens).max(MIN_BURST_NS))
+    });
+    HtbClass { rate_bps: rate_bps.max(1), ceil_bps: ceil_bps.max(1), rate_burst_ns, ceil_burst_ns, ..unlimited(parent) }
+}
+
+fn unlimited(parent: u32) -> HtbClass {
+    HtbClass {
+        parent: parent as u16,
+        rate_bps: UNLIMITED_BPS,
+        ceil_bps: UNLIMITED_BPS,
+        rate_burst_ns: MIN_BURST_NS,
+        ceil_burst_ns: MIN_BURST_NS,
+        priority: 0,
+        quantum_bytes: MIN_QUANTUM_BYTES as u32,
+        queue_bytes: None,
+    }
+}
+
+fn borrowing(class: HtbClass) -> HtbClass {
+    HtbClass { rate_bps: BORROWING_BPS, rate_burst_ns: 0, ..class }
+}
+
+/// HTB takes turns among the leaves of a whole tree, whatever lies between. So a leaf gets the rank
+/// of the priorities on its path, and a quantum for the share that it has while all are busy.
+fn turns(hierarchy: &Hierarchy, leaves: &[usize]) -> HashMap<usize, (u32, u32)> {
+    let nodes = &hierarchy.nodes;
+    let standing = |leaf: usize| {
+        let (mut priorities, mut weight, mut root) = (Vec::new(), nodes[leaf].weight_bps as f64, leaf);
+        for ancestor in hierarchy.ancestors(leaf) {
+            priorities.insert(0, nodes[root].priority);
+            // Subscribers come and go, so only the weights of rules and groups are scaled.
+            let promised_bps: u64 = nodes[ancestor].children.iter().map(|&child| nodes[child].guarantee_bps).sum();
+            if promised_bps > 0 {
+                weight *= nodes[ancestor].weight_bps as f64 / promised_bps as f64;
+            }
+            root = ancestor;
+        }
+        while priorities.pop_if(|priority| *priority == 0).is_some() {}
+        (root, priorities, weight)
+    };
+    let standings: Vec<_> = leaves.iter().map(|&leaf| standing(leaf)).collect();
+    let mut trees: HashMap<usize, (BTreeSet<&[u8]>, f64)> = HashMap::new();
+    for (root, priorities, weight) in &standings {
+        let (ranks, lightest) = trees.entry(*root).or_insert((BTreeSet::new(), f64::MAX));
+        ranks.insert(priorities);
+        *lightest = lightest.min(*weight);
+    }
+    let turn = |(root, priorities, weight): &(usize, Vec<u8>, f64)| {
+        let (ranks, lightest) = &trees[root];
+        let rank = ranks.iter().take(PRIORITIES - 1).take_while(|other| **other < &priorities[..]).count();
+        (rank as u32, (MIN_QUANTUM_BYTES * weight / lightest).min(MAX_QUANTUM_BYTES) as u32)
+    };
+    leaves.iter().copied().zip(standings.iter().map(turn)).collect()
+}

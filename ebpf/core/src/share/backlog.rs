@@ -1,0 +1,120 @@
+//! Shaping in a group.
+//!
+//! A child's queue is a debt in its guarantee, which pays it off at CIR. Each new packet settles
+//! with the ancestors what the guarantee has paid meanwhile, and tries to borrow some of the rest.
+//! So the shares are those of the policer. The packets leave at the pace at which the debt has
+//! lately been paid, corrected so that the queue holds just what is still unpaid.
+
+use bytemuck::Zeroable;
+
+use super::{Request, Terms};
+use crate::{
+    bucket::{Cost, refund},
+    case::Case,
+    clock::NS_PER_S,
+    shape::{leaked, wait_for},
+    tables::{Rule, Tables},
+    word::Word,
+};
+
+#[derive(Debug, Default, Zeroable)]
+#[repr(C)]
+pub struct Backlog {
+    /// Queued, and not yet charged to the ancestors.
+    pub unsettled: Word,
+    /// The tokens paid off lately, as of `seen_ns`.
+    pub paid: Word,
+    pub seen_ns: Word,
+    /// When its next packet may leave.
+    pub tail_ns: Word,
+}
+
+/// A packet's place in its child's queue.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Turn {
+    pub wait_ns: u64,
+    /// From its departure to that of the next; 0 if the child has no queue.
+    gap_ns: u64,
+}
+
+/// Puts the packet in its child's queue. [`stay`] or [`leave`] follows.
+#[inline(always)]
+pub fn join(tables: &impl Tables, case: &Case) -> Option<Turn> {
+    let (rule, now_ns) = (tables.rule(case.rule_index)?, case.now_ns);
+    let (seat, member) = (case.seat(tables, rule), case.member(tables, rule)?);
+    let (backlog, cost) = (&member.backlog, case.size.cost(rule.unit, rule.overhead_bytes));
+    let guarantee = rule.profiles.guarantee.at(now_ns);
+    let debt = -guarantee.level(&member.guarantee).min(0);
+
+    let settle = |tokens: i64, terms| {
+        let is_settled = tokens > 0 && tables.draw(case, &Request { cost: Cost { charged: tokens, ..cost }, terms });
+        if is_settled { (backlog.unsettled.add(-tokens), tokens).1 } else { 0 }
+    };
+    let guaranteed = settle(backlog.unsettled.get() as i64 - debt, Terms::Guaranteed);
+    // In small steps while packets keep coming, so that the pace changes smoothly.
+    let (silent_ns, window_log2_ns) =
+        (now_ns.saturating_sub(backlog.seen_ns.get()), rule.shaping.window_log2_ns.wrapping_sub(1));
+    let overdue = debt - leaked(debt as u64, silent_ns, window_log2_ns) as i64;
+    let borrowed = settle(debt.min(2 * cost.charged + overdue), Terms::IfSpare);
+
+    // Only time spent in debt tells of the pace. Else a sender that paused would come back to a crawl.
+    let paid = leaked(backlog.paid.get(), if borrowed < debt { silent_ns } else { 0 }, window_log2_ns);
+    let most_paid = ((ceil_bps(rule) >> 4) << (window_log2_ns.wrapping_sub(16) & 63)) / (NS_PER_S >> 20);
+    let paid = (paid + (guaranteed + borrowed) as u64).min(most_paid);
+    backlog.paid.set(paid);
+    backlog.seen_ns.set(now_ns);
+    refund(&member.guarantee, borrowed);
+    guarantee.charge(&member.guarantee, cost.charged);
+    backlog.unsettled.add(cost.charged);
+
+    // What it is owed, or what the parent holds back for others, will come as fast as its ceiling allows.
+    let group = tables.rule(seat.parent)?;
+    let state = tables.rule_state(group.buckets_id)?;
+    let owed = match seat.is_outranked(&state.lender, now_ns) {
+        true => group.profiles.committed.at(now_ns).level(&state.shared.committed).max(0),
+        false => (seat.lag_ticks(&state.lender, &member.tag).max(0) as u64 / seat.ticks_per_token.max(1)) as i64,
+    };
+    let pace_bps = ((paid * (NS_PER_S >> 9)) >> (window_log2_ns.wrapping_sub(9) & 63)).max(seat.floor_bps);
+    let wait_ns = backlog.tail_ns.get().saturating_sub(now_ns);
+    Some(turn(rule, cost.charged, pace_bps, wait_ns, wait_for(owed + borrowed - debt, pace_bps)))
+}
+
+/// `payoff_ns` is how long the debt takes to pay at `pace_bps`.
+#[inline(always)]
+fn turn(rule: &Rule, tokens: i64, pace_bps: u64, wait_ns: u64, payoff_ns: u64) -> Turn {
+    let guarantee_bps = rule.profiles.guarantee.clock.tokens_per_s();
+    if wait_ns == 0 && payoff_ns == 0 {
+        return Turn::default();
+    }
+    // Any pace at all would take a child with no guarantee ever further past its parent's rate.
+    if guarantee_bps == 0 && payoff_ns > 2 * rule.shaping.max_delay_ns + wait_for(-2 * tokens, pace_bps) {
+        return Turn { wait_ns: payoff_ns, gap_ns: 0 };
+    }
+    let even_gap_ns = wait_for(-tokens, pace_bps);
+    let stretch = (payoff_ns.min(1 << 50) * 256 / wait_ns.max(even_gap_ns).max(1)).min(2 * 256);
+    let gap_ns = (even_gap_ns * stretch / 256).min(wait_for(-tokens, guarantee_bps));
+    Turn { wait_ns, gap_ns: gap_ns.max(wait_for(-tokens, ceil_bps(rule))) }
+}
+
+#[inline(always)]
+fn ceil_bps(rule: &Rule) -> u64 {
+    (if rule.has_total { &rule.profiles.total } else { &rule.profiles.committed }).clock.tokens_per_s()
+}
+
+/// For a packet that is queued.
+#[inline(always)]
+pub(crate) fn stay(tables: &impl Tables, rule: &Rule, case: &Case) -> Option<()> {
+    let Turn { wait_ns, gap_ns } = case.turn;
+    (gap_ns != 0).then_some(())?;
+    case.member(tables, rule).map(|member| member.backlog.tail_ns.set(case.now_ns + wait_ns + gap_ns))
+}
+
+/// For a packet that is dropped after all.
+#[inline(always)]
+pub(crate) fn leave(tables: &impl Tables, rule: &Rule, case: &Case, tokens: i64) -> Option<()> {
+    let member = case.member(tables, rule)?;
+    refund(&member.guarantee, tokens);
+    member.backlog.unsettled.add(-tokens);
+    Some(())
+}

@@ -171,8 +171,8 @@ proptest! {
             of_node.iter().filter(|(time_ns, _)| (3 * SECOND..6 * SECOND).contains(time_ns)).map(|(_, bits)| *bits as f64 / 3.0).sum::<f64>()
         };
         let (rates, fair) = (departures.iter().map(steady).collect::<Vec<_>>(), tree.fair_rates());
-        // A shaper deep in a tree gets its tokens in lumps, and takes the waits between them for a standing queue.
-        let slack_bps = ROOT_BPS as f64 * if exceed == "shape" { 0.01 } else { 0.002 };
+        // Tokens that a group has saved up can still be on their way out.
+        let slack_bps = 0.01 * ROOT_BPS as f64;
         for (rate, fair_rate) in rates.iter().zip(&fair) {
             prop_assert!((rate - fair_rate).abs() <= 0.03 * fair_rate + slack_bps, "{rates:.0?} against {fair:.0?}");
         }

@@ -78,19 +78,10 @@ fn a_full_group_is_shared_by_plan_and_a_change_to_one_disturbs_no_other(treatmen
 fn a_shaped_plan_is_kind_to_tcp_in_both_directions(backend: &str) {
     for (row, bps) in [("ann,p12,,10.0.2.2", 12e6), ("ann,p12,tower,10.0.2.2", 8e6)] {
         let network = Network::routed();
-        let sluis = start(&network, backend, row);
+        let _sluis = start(&network, backend, row);
         let check = |network: &Network| {
             let load = UnderLoad::measure(network, Bulk { warm_up_seconds: 2, ..Bulk::new("cubic", 2, 3) });
             println!("{row}: {load}");
-            println!(
-                "DBG {:?}",
-                sluis.status()["plans"]
-                    .as_array()
-                    .unwrap()
-                    .iter()
-                    .map(|r| r["queue_delay_ns"].clone())
-                    .collect::<Vec<_>>()
-            );
             assert_within(row, load.wire_bps, bps, 0.05);
             assert!(load.ping_ms <= 2.0 && load.queue_delay_ms <= 25.0);
         };

@@ -4,6 +4,7 @@ mod bench;
 mod build;
 mod demo;
 mod root;
+mod steal;
 mod test;
 mod tools;
 mod unpack;

@@ -7,7 +7,7 @@ use sluis_lab::daemon::BINARY_VARIABLE;
 
 use crate::{
     build::{self, Executable},
-    root, tools,
+    root, steal, tools,
     vm::{Clock, Kernel, Machine},
 };
 
@@ -49,6 +49,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             Some(machine) => {
                 options.extend(["--include-ignored", "--skip", NATIVE_ONLY, "--color=never"]);
                 machine.run(path, &options, &sluis, if name == "wire" { Clock::Counted } else { Clock::Real })?
+            }
+            None if name == "wire" => {
+                steal::run_each(|| root::isolated(path, &sluis), &arguments.filters, arguments.verbose)?
             }
             None if needs_kernel => root::isolated(path, &sluis).args(options).status()?.success(),
             None => Command::new(path).env(BINARY_VARIABLE, &sluis).args(options).status()?.success(),

@@ -2,7 +2,7 @@
 //!
 //! A rule or a cohort has a top class, under that one class for each key, and under each key a
 //! bulk lane that borrows the key's rate and a sparse lane that sends at once but is charged to it.
-//! Groups are the classes above.
+//! Groups are the classes above. In a group, the lanes of most rules hang directly under it.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -20,12 +20,14 @@ use super::{
 use crate::{
     interface::{ETHERNET_HEADER_BYTES, Interface},
     kernel::qdiscs::HtbClass,
-    policy::{Policy, Role, hierarchy::Hierarchy},
+    policy::{Policy, Role, hierarchy::Hierarchy, limit::STANDARD_FRAME_BYTES},
     units::Rate,
 };
 
 /// HTB loses the tokens of the time by which its timer is later than this.
 const MIN_BURST_NS: u64 = 1_000_000;
+/// About as long as the children of a group take for one turn each.
+const ROUND_NS: u64 = 10_000_000;
 const UNLIMITED_BPS: u64 = 8_000_000_000_000;
 /// The lowest rate that HTB takes. A class at this rate lives on what it borrows.
 const BORROWING_BPS: u64 = 8;
@@ -34,8 +36,11 @@ const LARGEST_AGGREGATE_BYTES: u64 = 512 << 10;
 const LANES_IN_ALL: u32 = 4096;
 /// A cohort gets this many while there are enough to go round.
 const USUAL_LANES: u32 = 64;
-const MIN_QUANTUM_BYTES: f64 = 1514.0;
-const MAX_QUANTUM_BYTES: f64 = 200_000.0;
+/// The lightest child of a tree sends a frame in each turn, or what the tree sends in this time.
+const SHORTEST_TURN_NS: u64 = 100_000;
+/// Tags and tunnel headers may come on top of the MTU.
+const HEADROOM_BYTES: u32 = 128;
+const MAX_QUANTUM_BYTES: f64 = 1e7;
 
 /// The run of class numbers that one node of the hierarchy needs.
 pub struct ClassBlock {
@@ -87,15 +92,26 @@ pub struct Builder<'a> {
     policy: &'a Policy,
     compiled: &'a Compiled,
     blocks: HashMap<usize, &'a ClassBlock>,
-    /// By leaf: its HTB priority and quantum.
-    turns: HashMap<usize, (u32, u32)>,
+    /// By leaf: its HTB priority, and its turn as a multiple of the shortest.
+    turns: HashMap<usize, (u32, f64)>,
+    /// Of any interface that holds packets.
+    largest_frame_bytes: u32,
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(policy: &'a Policy, compiled: &'a Compiled, blocks: &'a [ClassBlock]) -> Self {
+    pub fn new(policy: &'a Policy, compiled: &'a Compiled, blocks: &'a [ClassBlock], machine: &Machine) -> Self {
+        let has_site = |interface: &&Interface| machine.sites.keys().any(|(index, _)| *index == interface.index);
+        let largest_frame_bytes =
+            machine.interfaces.iter().filter(has_site).map(Interface::full_frame_bytes).max().unwrap_or(0).min(1 << 16);
         let leaves: Vec<_> = blocks.iter().filter(|block| block.keys.is_some()).map(|block| block.node).collect();
         let turns = turns(&compiled.hierarchy, &leaves);
-        Self { policy, compiled, blocks: blocks.iter().map(|block| (block.node, block)).collect(), turns }
+        Self {
+            policy,
+            compiled,
+            blocks: blocks.iter().map(|block| (block.node, block)).collect(),
+            turns,
+            largest_frame_bytes,
+        }
     }
 
     /// Those of a rule or a cohort, with those of its ancestors.
@@ -107,7 +123,10 @@ impl<'a> Builder<'a> {
         let group = |index: usize| {
             let profiles = &rules[index].profiles;
             let class = shared(&profiles.guarantee, &profiles.committed, parent_of(index), 1.0);
-            (self.blocks[&index].first, class)
+            // The program holds part of a group's burst back. HTB must not run ahead of it.
+            let class =
+                HtbClass { rate_burst_ns: class.rate_burst_ns / 4, ceil_burst_ns: class.ceil_burst_ns / 4, ..class };
+            (self.blocks[&index].first, self.with_steady_ceiling(class, index))
         };
 
         // HTB knows nothing of `overhead`, so its rates are scaled to agree on full frames.
@@ -119,27 +138,59 @@ impl<'a> Builder<'a> {
         let (profiles, top) = (&rule.profiles, block.first);
         let ceil = if rule.has_total { &profiles.total } else { &profiles.committed };
         let own_rate = shared(&profiles.committed, &profiles.committed, top, factor);
-        let (top_class, key) = match (entry.role, node.parent) {
-            _ if !node.shapes => (unlimited(parent_of(leaf)), unlimited(top)),
-            (Role::Plan, Some(_)) => (borrowing(unlimited(parent_of(leaf))), borrowing(own_rate)),
-            (_, Some(parent)) if needs_no_guarantee(hierarchy, leaf, parent) => {
-                (borrowing(shared(ceil, ceil, parent_of(leaf), factor)), borrowing(own_rate))
-            }
-            (_, Some(_)) => (shared(&profiles.guarantee, ceil, parent_of(leaf), factor), borrowing(own_rate)),
-            (_, None) if rule.has_total => (shared(ceil, ceil, 0, factor), borrowing(own_rate)),
-            (_, None) => (unlimited(0), own_rate),
+        let (priority, quanta) = self.turns[&leaf];
+        // A turn is at least one packet, so a child whose aggregates outgrow its quantum would get too much.
+        let root_bps = hierarchy.ancestors(leaf).last().map_or(0, |root| hierarchy.nodes[root].ceil_bps);
+        let least_bytes = (Rate::bits(root_bps).tokens_in(SHORTEST_TURN_NS) / 8)
+            .clamp(u64::from(self.largest_frame_bytes + HEADROOM_BYTES), LARGEST_AGGREGATE_BYTES);
+        let quantum_bytes = (least_bytes as f64 * quanta).min(MAX_QUANTUM_BYTES) as u32;
+        let largest_packet_bytes = node.parent.map(|_| least_bytes as u32);
+        let queue_bytes = Some((backlog_bytes(rule) + 2 * LARGEST_AGGREGATE_BYTES).try_into().unwrap_or(u32::MAX));
+        let bulk = |class| HtbClass { queue_bytes, largest_packet_bytes, priority, quantum_bytes, ..class };
+        let in_group = self.with_steady_ceiling(shared(&profiles.guarantee, ceil, parent_of(leaf), factor), leaf);
+        let in_group = if node.parent.is_some_and(|parent| needs_no_guarantee(hierarchy, leaf, parent)) {
+            borrowing(in_group)
+        } else {
+            in_group
         };
-        let (priority, quantum_bytes) = self.turns[&leaf];
-        let queue_bytes = (backlog_bytes(rule) + 2 * LARGEST_AGGREGATE_BYTES).try_into().unwrap_or(u32::MAX);
-        let of_key = |slot| {
-            let parent = key_class(top, slot);
-            let bulk =
-                HtbClass { queue_bytes: Some(queue_bytes), priority, quantum_bytes, ..borrowing(unlimited(parent)) };
-            [(parent, key), (lane_class(top, slot, false), bulk), (lane_class(top, slot, true), unlimited(parent))]
+        let slots = (0..block.keys.unwrap_or(0)).chain([SHARED_SLOT]);
+        let own: Vec<_> = if node.parent.is_some() && !rule.has_total {
+            // HTB skips turns of a leaf that has classes between it and its siblings.
+            let lanes = |slot| {
+                [
+                    (lane_class(top, slot, false), bulk(in_group)),
+                    (lane_class(top, slot, true), unlimited(parent_of(leaf))),
+                ]
+            };
+            slots.flat_map(lanes).collect()
+        } else {
+            let (top_class, key) = match (rule.has_total, node.parent) {
+                (true, Some(_)) => (in_group, borrowing(own_rate)),
+                (true, None) => (shared(ceil, ceil, 0, factor), borrowing(own_rate)),
+                (false, _) => (unlimited(0), own_rate),
+            };
+            let of_key = |slot| {
+                let parent = key_class(top, slot);
+                [
+                    (parent, key),
+                    (lane_class(top, slot, false), bulk(borrowing(unlimited(parent)))),
+                    (lane_class(top, slot, true), unlimited(parent)),
+                ]
+            };
+            slots.flat_map(of_key).chain([(top, top_class)]).collect()
         };
-        let keys = (0..block.keys.unwrap_or(0)).chain([SHARED_SLOT]).flat_map(of_key);
-        let all = hierarchy.ancestors(leaf).map(group).chain([(top, top_class)]).chain(keys);
+        let all = hierarchy.ancestors(leaf).map(group).chain(own);
         all.map(|(minor, class)| (minor as u16, class)).collect()
+    }
+
+    /// A class that hits its ceiling loses the rest of its turn. So one that its parent enforces
+    /// anyway is left out, and its bursts last through the turns of the siblings.
+    fn with_steady_ceiling(&self, class: HtbClass, node: usize) -> HtbClass {
+        let nodes = &self.compiled.hierarchy.nodes;
+        let Some(parent) = nodes[node].parent else { return class };
+        let [rate_burst_ns, ceil_burst_ns] = [class.rate_burst_ns, class.ceil_burst_ns].map(|ns| ns.max(ROUND_NS));
+        let ceil_bps = if nodes[node].ceil_bps >= nodes[parent].ceil_bps { UNLIMITED_BPS } else { class.ceil_bps };
+        HtbClass { ceil_bps, rate_burst_ns, ceil_burst_ns, ..class }
     }
 }
 
@@ -157,9 +208,13 @@ fn needs_no_guarantee(hierarchy: &Hierarchy, leaf: usize, parent: usize) -> bool
 fn shared(guarantee: &Profile, ceil: &Profile, parent: u32, factor: f64) -> HtbClass {
     let [(rate_bps, rate_burst_ns), (ceil_bps, ceil_burst_ns)] = [guarantee, ceil].map(|profile| {
         let rate = Rate::bits(profile.clock.tokens_per_s());
-        ((rate.tokens_per_s as f64 * factor) as u64, rate.duration_ns(profile.burst_tokens).max(MIN_BURST_NS))
+        (
+            (rate.tokens_per_s as f64 * factor) as u64,
+            Rate::bits(rate.tokens_per_s.max(1)).duration_ns(profile.burst_tokens).max(MIN_BURST_NS),
+        )
     });
-    HtbClass { rate_bps: rate_bps.max(1), ceil_bps: ceil_bps.max(1), rate_burst_ns, ceil_burst_ns, ..unlimited(parent) }
+    let class = HtbClass { rate_bps, ceil_bps: ceil_bps.max(1), rate_burst_ns, ceil_burst_ns, ..unlimited(parent) };
+    if rate_bps == 0 { borrowing(class) } else { class }
 }
 
 fn unlimited(parent: u32) -> HtbClass {
@@ -170,8 +225,9 @@ fn unlimited(parent: u32) -> HtbClass {
         rate_burst_ns: MIN_BURST_NS,
         ceil_burst_ns: MIN_BURST_NS,
         priority: 0,
-        quantum_bytes: MIN_QUANTUM_BYTES as u32,
+        quantum_bytes: STANDARD_FRAME_BYTES,
         queue_bytes: None,
+        largest_packet_bytes: None,
     }
 }
 
@@ -181,7 +237,7 @@ fn borrowing(class: HtbClass) -> HtbClass {
 
 /// HTB takes turns among the leaves of a whole tree, whatever lies between. So a leaf gets the rank
 /// of the priorities on its path, and a quantum for the share that it has while all are busy.
-fn turns(hierarchy: &Hierarchy, leaves: &[usize]) -> HashMap<usize, (u32, u32)> {
+fn turns(hierarchy: &Hierarchy, leaves: &[usize]) -> HashMap<usize, (u32, f64)> {
     let nodes = &hierarchy.nodes;
     let standing = |leaf: usize| {
         let (mut priorities, mut weight, mut root) = (Vec::new(), nodes[leaf].weight_bps as f64, leaf);
@@ -207,7 +263,7 @@ fn turns(hierarchy: &Hierarchy, leaves: &[usize]) -> HashMap<usize, (u32, u32)> 
     let turn = |(root, priorities, weight): &(usize, Vec<u8>, f64)| {
         let (ranks, lightest) = &trees[root];
         let rank = ranks.iter().take(PRIORITIES - 1).take_while(|other| **other < &priorities[..]).count();
-        (rank as u32, (MIN_QUANTUM_BYTES * weight / lightest).min(MAX_QUANTUM_BYTES) as u32)
+        (rank as u32, weight / lightest)
     };
     leaves.iter().copied().zip(standings.iter().map(turn)).collect()
 }

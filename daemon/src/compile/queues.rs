@@ -84,7 +84,7 @@ pub fn qdiscs(policy: &Policy, compiled: &Compiled, blocks: &[ClassBlock], machi
         Backend::Htb => Qdisc::Htb(BTreeMap::new()),
     };
     let mut qdiscs: BTreeMap<_, _> = machine.sites.values().map(|site| (site.device_index, blank(site))).collect();
-    let builder = htb::Builder::new(policy, compiled, blocks);
+    let builder = htb::Builder::new(policy, compiled, blocks, machine);
     for (index, node) in compiled.hierarchy.nodes.iter().enumerate() {
         let (rule, entry) = (policy.entry(node.entry), &compiled.rules[node.entry]);
         let sites = sites_of(rule, machine.interfaces, machine.sites);

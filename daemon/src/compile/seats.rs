@@ -36,7 +36,9 @@ pub fn seats(policy: &Policy, hierarchy: &Hierarchy) -> Vec<Seat> {
         let steps = steps_per_priority * priorities.len() as u64;
         // They take an eighth of the bucket, so that the rest outlasts a TCP timeout, unless a step
         // would then be lost between two frames.
-        let step = scale(2 * FRAME_BITS, WHOLE, depth_bits).clamp(WHOLE / 8 / steps, WHOLE / 2 / steps);
+        let step = scale(2 * FRAME_BITS, WHOLE, depth_bits).clamp(WHOLE / 8 / steps, WHOLE * 3 / 8 / steps);
+        // A shaped child draws only when a packet comes, and no token must spill between two of them.
+        let top = if group.shapes { WHOLE * 3 / 4 } else { WHOLE };
 
         // One packet of the lightest child moves the clock this far, and the others must not lose by it.
         let lightest = Rate::bits(children().map(|child| child.weight_bps).min().unwrap_or(1));
@@ -58,7 +60,7 @@ pub fn seats(policy: &Policy, hierarchy: &Hierarchy) -> Vec<Seat> {
                 parent: index as u32,
                 priority: child.priority.into(),
                 reserve: reserve as u32,
-                outranked_reserve: (WHOLE - steps * step + reserve) as u32,
+                outranked_reserve: (top - steps * step + reserve) as u32,
                 reserve_step: step as u32,
                 can_outrank: priorities.last().is_some_and(|&worst| child.priority < worst).into(),
             };

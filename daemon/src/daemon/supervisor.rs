@@ -205,7 +205,7 @@ impl Supervisor {
             self.reconcile()?;
         }
         self.engine.ready_spare()?;
-        self.engine.charge_htb_lateness(|rule| self.rates.per_second(rule, |counters| counters.delayed.packets) > 0)
+        self.engine.follow_htb(|rule| self.rates.per_second(rule, |counters| counters.delayed.packets) > 0)
     }
 
     /// What a user who has just changed something should know.

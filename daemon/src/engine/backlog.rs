@@ -1,6 +1,6 @@
 //! Keeps a shaper's buckets in step with the packets that really wait.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use sluis_core::{
@@ -8,6 +8,7 @@ use sluis_core::{
     case::SHARED_SLOT,
     clock::NS_PER_S,
     shape::{key_class, lane_class, wait_for},
+    share::Member,
     subscriber::lane_account,
     tables::{Rule, RuleKind},
     word::Word,
@@ -15,51 +16,86 @@ use sluis_core::{
 
 use super::{Engine, Running, record::Placement};
 use crate::{
-    compile::{ClassBlock, queues::Qdisc},
+    compile::{ClassBlock, queues::Qdisc, runs_on},
     kernel::system::now_ns,
     policy::{self, Backend, Role},
     units::scale,
 };
 
 impl Engine {
-    /// An HTB class that was served late has lost tokens that its bucket still counts. The queue
-    /// is then longer than the program thinks, and stays so. This charges the bucket the difference.
-    pub fn charge_htb_lateness(&self, is_busy: impl Fn(&policy::Rule) -> bool) -> Result<()> {
+    /// HTB keeps its own count of tokens. It loses some when its timer is late, and a group loses
+    /// some when no packet comes to draw them. A queue is then longer or shorter than the program
+    /// thinks, and stays so for as long as it lasts. This brings the program's count back in step.
+    pub fn follow_htb(&self, is_busy: impl Fn(&policy::Rule) -> bool) -> Result<()> {
         let running = self.running()?;
-        // In a group, a queue is not a debt in the rule's own bucket; and a group's burst covers lateness.
-        let is_alone =
-            |block: &&ClassBlock| block.keys.is_some() && running.hierarchy.nodes[block.node].parent.is_none();
-        let entry_of = |block: &ClassBlock| running.hierarchy.nodes[block.node].entry;
-        let busy: Vec<_> = running
-            .blocks
-            .iter()
-            .filter(is_alone)
-            .filter(|block| is_busy(running.policy.entry(entry_of(block))))
-            .collect();
+        let (hierarchy, leaves) = (&running.hierarchy, || running.blocks.iter().filter(|block| block.keys.is_some()));
+        let busy: Vec<_> =
+            leaves().filter(|block| is_busy(running.policy.entry(hierarchy.nodes[block.node].entry))).collect();
         if busy.is_empty() {
             return Ok(());
         }
-        let before_ns = now_ns();
-        let mut backlog_bits: HashMap<u32, i64> = HashMap::new();
+        let (before_ns, mut backlog_bits) = (now_ns(), HashMap::<u32, i64>::new());
         for (&ifindex, _) in running.qdiscs.iter().filter(|(_, qdisc)| qdisc.backend() == Backend::Htb) {
             for (minor, (_, statistics)) in self.root(ifindex, Backend::Htb).classes()? {
                 *backlog_bits.entry(minor.into()).or_default() += 8 * i64::from(statistics.backlog_bytes);
             }
         }
+        let waiting =
+            |block: &ClassBlock, slot| backlog_bits.get(&lane_class(block.first, slot, false)).copied().unwrap_or(0);
+        let mut busy_roots = BTreeSet::new();
         for block in busy {
-            let rule = &running.rules[entry_of(block)];
+            if let Some(root) = hierarchy.ancestors(block.node).last() {
+                busy_roots.insert(root);
+                continue;
+            }
             // The level as of before the dump, less what has been charged since: it can only be too low.
-            let supply = rule.profiles.committed.at(before_ns);
-            self.for_each_queue(running, block, |slot, bucket| {
-                let waiting = backlog_bits.get(&lane_class(block.first, slot, false)).copied().unwrap_or(0);
-                let uncharged = waiting + supply.level(bucket);
-                if waiting > 0 && uncharged > 0 {
+            let supply = running.rules[hierarchy.nodes[block.node].entry].profiles.committed.at(before_ns);
+            self.for_each_queue(running, block, |slot, bucket, _| {
+                let uncharged = waiting(block, slot) + supply.level(bucket);
+                if waiting(block, slot) > 0 && uncharged > 0 {
                     supply.charge(bucket, uncharged);
                 }
                 Ok(())
             })?;
         }
+        for root in busy_roots.into_iter().filter(|&root| is_in_one_qdisc(running, root)) {
+            let blocks: Vec<_> =
+                leaves().filter(|block| hierarchy.ancestors(block.node).last() == Some(root)).collect();
+            self.follow_tree(running, &blocks, waiting)?;
+        }
         Ok(())
+    }
+
+    /// Only the sum is corrected: what one child owes more than another is how the program keeps them to their shares.
+    fn follow_tree(
+        &self,
+        running: &Running,
+        blocks: &[&ClassBlock],
+        waiting: impl Fn(&ClassBlock, u32) -> i64,
+    ) -> Result<()> {
+        let for_each_gap = |visit: &mut dyn FnMut(&Member, i64)| {
+            blocks.iter().try_for_each(|block| {
+                self.for_each_queue(running, block, |slot, _, member| {
+                    let unsettled = member.map_or(0, |member| member.backlog.unsettled.get() as i64);
+                    visit(member.unwrap_or(&Member::default()), unsettled - waiting(block, slot));
+                    Ok(())
+                })
+            })
+        };
+        let (mut too_high, mut too_low) = (0, 0);
+        for_each_gap(&mut |_, gap| (too_high, too_low) = (too_high + gap.max(0), too_low + gap.min(0)))?;
+        let total_gap = too_high + too_low;
+        let of_that_sign = if total_gap > 0 { too_high } else { too_low };
+        for_each_gap(&mut |member, gap| {
+            let part = scale(
+                (gap * total_gap.signum()).max(0) as u64,
+                total_gap.unsigned_abs(),
+                of_that_sign.unsigned_abs().max(1),
+            );
+            let forgiven = part as i64 * total_gap.signum();
+            refund(&member.guarantee, forgiven);
+            member.backlog.unsettled.add(-forgiven);
+        })
     }
 
     /// A debt is a wait at the rate of its time: at a hundredth of that rate it would stall the
@@ -76,7 +112,7 @@ impl Engine {
         let blocks: Vec<_> =
             running.blocks.iter().filter(|block| running.hierarchy.nodes[block.node].entry == entry).collect();
         for block in &blocks {
-            self.for_each_queue(running, block, |slot, bucket| {
+            self.for_each_queue(running, block, |slot, bucket, _| {
                 if wait_for(level(bucket), new_rate) > rule.shaping.max_delay_ns {
                     self.flush(running, lane_class(block.first, slot, false) as u16)?;
                     refund(bucket, -level(bucket));
@@ -117,28 +153,46 @@ impl Engine {
         Ok(())
     }
 
-    /// Visits each key of the block that is in use, with its committed bucket.
+    /// Visits each key of the block that is in use, with its committed bucket. A rule
+    /// is one member of its group, which comes with its shared key.
     fn for_each_queue(
         &self,
         running: &Running,
         block: &ClassBlock,
-        mut visit: impl FnMut(u32, &Word) -> Result<()>,
+        mut visit: impl FnMut(u32, &Word, Option<&Member>) -> Result<()>,
     ) -> Result<()> {
         let entry = running.hierarchy.nodes[block.node].entry;
         let (plan, rule) = (running.policy.entry(entry), &running.rules[entry]);
         if plan.role != Role::Plan {
-            return for_each_bucket(running, rule, visit);
+            let states = running.datapath.rule_states()?;
+            let member = &states[rule.buckets_id as usize].member;
+            return for_each_bucket(running, rule, |slot, bucket| {
+                visit(slot, bucket, (slot == SHARED_SLOT).then_some(member))
+            });
         }
         let lanes = running.datapath.lanes()?;
         for lane in 0..block.keys.unwrap_or(0) {
             let Some(account) = lane_account(&lanes[key_class(block.first, lane) as usize]) else { continue };
             let side = &self.ledger.account(account).sides[plan.direction as usize];
             if side.lineage.get() == rule.lineage {
-                visit(lane, &side.buckets.committed)?;
+                visit(lane, &side.buckets.committed, Some(&side.member))?;
             }
         }
         Ok(())
     }
+}
+
+/// Whether one HTB qdisc sees all the traffic of the tree, so that its queues tell the whole truth.
+fn is_in_one_qdisc(running: &Running, root: usize) -> bool {
+    let Running { policy, hierarchy, interfaces, sites, qdiscs, .. } = running;
+    let leaves = (0..hierarchy.nodes.len()).filter(|&node| hierarchy.ancestors(node).last() == Some(root));
+    let entries: BTreeSet<_> = leaves.map(|leaf| hierarchy.nodes[leaf].entry).collect();
+    let links = entries.into_iter().map(|entry| policy.entry(entry)).flat_map(|rule| {
+        let own = interfaces.iter().filter(move |interface| runs_on(rule, (interface, rule.direction)));
+        own.map(|interface| (interface.index, rule.direction))
+    });
+    let devices: BTreeSet<_> = links.map(|link| sites.get(&link).map(|site| site.device_index)).collect();
+    matches!(Vec::from_iter(devices)[..], [Some(device)] if matches!(qdiscs.get(&device), Some(Qdisc::Htb(_))))
 }
 
 /// Visits the committed bucket of each key in use, and the shared one.

@@ -51,6 +51,8 @@ pub struct HtbClass {
     pub quantum_bytes: u32,
     /// For a leaf that needs more than the default queue.
     pub queue_bytes: Option<u32>,
+    /// That queue cuts larger aggregates into their segments.
+    pub largest_packet_bytes: Option<u32>,
 }
 
 /// `struct tc_ratespec`.
@@ -175,9 +177,13 @@ impl Root<'_> {
             Payload::default().value(TCA_HTB_PARMS, parameters).value(TCA_HTB_RATE64, rate).value(TCA_HTB_CEIL64, ceil);
         let position = Position::new(self.ifindex, self.handle(class.parent), self.handle(minor));
         tc::put(self.netlink, Object::Class, position, "htb", &options)?;
-        class.queue_bytes.map_or(Ok(()), |limit| {
-            tc::put(self.netlink, Object::Qdisc, self.leaf(minor), "bfifo", &Payload::with_header(&limit))
-        })
+        let Some(limit) = class.queue_bytes else { return Ok(()) };
+        let put_queue = |kind, options| tc::put(self.netlink, Object::Qdisc, self.leaf(minor), kind, &options);
+        // Without TBF the shares are rougher, and no more.
+        match class.largest_packet_bytes.map(|largest| put_queue("tbf", cutter(limit, largest))) {
+            Some(Ok(())) => Ok(()),
+            _ => put_queue("bfifo", Payload::with_header(&limit)),
+        }
     }
 
     /// Drops what waits in a class that has its own queue.
@@ -202,6 +208,21 @@ impl Root<'_> {
     fn leaf(self, minor: u16) -> Position {
         Position::new(self.ifindex, self.handle(minor), 0)
     }
+}
+
+/// A TBF that never holds anything back. It is the one plain queue that cuts aggregates up.
+fn cutter(limit_bytes: u32, largest_packet_bytes: u32) -> Payload {
+    const TCA_TBF_PARMS: u16 = 1;
+    const TCA_TBF_RATE64: u16 = 4;
+    const TCA_TBF_BURST: u16 = 6;
+    const BYTES_PER_S: u64 = 125_000_000_000;
+    // `struct tc_tbf_qopt`: the rate, the peak rate, and then the limit and two sizes.
+    let rate = RateSpec { link_layer: LINK_LAYER_ETHERNET, bytes_per_s: u32::MAX, ..RateSpec::default() };
+    let parameters = [bytemuck::cast(rate), [0; 3], [limit_bytes, 0, 0]];
+    Payload::default()
+        .value(TCA_TBF_PARMS, parameters)
+        .value(TCA_TBF_RATE64, BYTES_PER_S)
+        .value(TCA_TBF_BURST, largest_packet_bytes)
 }
 
 /// `minors`, each parent before its children. `parent_of` gives `None` for a class that it does not know.

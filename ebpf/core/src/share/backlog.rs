@@ -47,8 +47,10 @@ pub fn join(tables: &impl Tables, case: &Case) -> Option<Turn> {
     let guarantee = rule.profiles.guarantee.at(now_ns);
     let debt = -guarantee.level(&member.guarantee).min(0);
 
+    let group = tables.rule(seat.parent)?;
     let settle = |tokens: i64, terms| {
-        let is_settled = tokens > 0 && tables.draw(case, &Request { cost: Cost { charged: tokens, ..cost }, terms });
+        let needed = tokens.min(group.profiles.committed.burst_tokens as i64 >> 2);
+        let is_settled = tokens > 0 && tables.draw(case, &Request { cost: Cost { needed, charged: tokens }, terms });
         if is_settled { (backlog.unsettled.add(-tokens), tokens).1 } else { 0 }
     };
     let guaranteed = settle(backlog.unsettled.get() as i64 - debt, Terms::Guaranteed);
@@ -68,16 +70,16 @@ pub fn join(tables: &impl Tables, case: &Case) -> Option<Turn> {
     guarantee.charge(&member.guarantee, cost.charged);
     backlog.unsettled.add(cost.charged);
 
-    // What it is owed, or what the parent holds back for others, will come as fast as its ceiling allows.
-    let group = tables.rule(seat.parent)?;
-    let state = tables.rule_state(group.buckets_id)?;
-    let owed = match seat.is_outranked(&state.lender, now_ns) {
-        true => group.profiles.committed.at(now_ns).level(&state.shared.committed).max(0),
-        false => (seat.lag_ticks(&state.lender, &member.tag).max(0) as u64 / seat.ticks_per_token.max(1)) as i64,
-    };
     let pace_bps = ((paid * (NS_PER_S >> 9)) >> (window_log2_ns.wrapping_sub(9) & 63)).max(seat.floor_bps);
-    let wait_ns = backlog.tail_ns.get().saturating_sub(now_ns);
-    Some(turn(rule, cost.charged, pace_bps, wait_ns, wait_for(owed + borrowed - debt, pace_bps)))
+    // HTB sets the pace by itself.
+    if tables.link(case.link_index)?.queue.htb_handle != 0 {
+        return Some(Turn { wait_ns: wait_for(borrowed - debt, pace_bps), gap_ns: 0 });
+    }
+    // What it is owed will come as fast as its ceiling allows.
+    let lender = &tables.rule_state(group.buckets_id)?.lender;
+    let owed_ticks = if seat.is_outranked(lender, now_ns) { 0 } else { seat.lag_ticks(lender, &member.tag).max(0) };
+    let payoff_ns = wait_for((owed_ticks as u64 / seat.ticks_per_token.max(1)) as i64 + borrowed - debt, pace_bps);
+    Some(turn(rule, cost.charged, pace_bps, backlog.tail_ns.get().saturating_sub(now_ns), payoff_ns))
 }
 
 /// `payoff_ns` is how long the debt takes to pay at `pace_bps`.

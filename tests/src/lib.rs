@@ -3,6 +3,7 @@
 //!
 //! Everything here panics on failure, and cleans up when it is dropped.
 
+pub mod blast;
 pub mod daemon;
 pub mod frames;
 pub mod load;
@@ -32,8 +33,11 @@ pub fn is_emulated() -> bool {
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) -> Duration {
     let start = Instant::now();
+    // An emulated clock leaps ahead while the guest waits for the host's files, so tries count too.
+    let mut tries = 0;
     while !condition() {
-        assert!(start.elapsed() < Duration::from_secs(30), "gave up waiting until {what}");
+        tries += 1;
+        assert!(start.elapsed() < Duration::from_secs(30) || tries < 100, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(10));
     }
     start.elapsed()

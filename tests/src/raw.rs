@@ -16,22 +16,25 @@ const PACKET_VNET_HDR: i32 = 15;
 /// Sends Ethernet frames as a virtual machine does, behind a virtio header.
 pub struct RawSocket(File);
 
+/// It sends on the host's interface, and receives nothing.
+pub fn packet_socket(host: &Host) -> OwnedFd {
+    let socket: OwnedFd = host.namespace.enter(|| socket(AddressFamily::PACKET, SocketType::RAW, None)).unwrap();
+    // SAFETY: the struct holds only integers, for which zero is valid.
+    let mut address: libc::sockaddr_ll = unsafe { mem::zeroed() };
+    (address.sll_family, address.sll_ifindex) = (libc::AF_PACKET as u16, host.namespace.ifindex(host.interface) as i32);
+    // SAFETY: the pointer is to a live value of the size that is passed with it.
+    assert_eq!(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), size_of_val(&address) as u32) }, 0);
+    socket
+}
+
 impl RawSocket {
     pub fn new(host: &Host) -> Self {
-        let socket: OwnedFd = host.namespace.enter(|| socket(AddressFamily::PACKET, SocketType::RAW, None)).unwrap();
-        // SAFETY: the struct holds only integers, for which zero is valid.
-        let mut address: libc::sockaddr_ll = unsafe { mem::zeroed() };
-        (address.sll_family, address.sll_ifindex) =
-            (libc::AF_PACKET as u16, host.namespace.ifindex(host.interface) as i32);
-        let (descriptor, on) = (socket.as_raw_fd(), 1i32);
-        // SAFETY: each pointer is to a live value of the size that is passed with it.
-        let results = unsafe {
-            [
-                libc::setsockopt(descriptor, libc::SOL_PACKET, PACKET_VNET_HDR, (&raw const on).cast(), 4),
-                libc::bind(descriptor, (&raw const address).cast(), size_of_val(&address) as u32),
-            ]
+        let (socket, on) = (packet_socket(host), 1i32);
+        // SAFETY: the pointer is to a live value of the size that is passed with it.
+        let result = unsafe {
+            libc::setsockopt(socket.as_raw_fd(), libc::SOL_PACKET, PACKET_VNET_HDR, (&raw const on).cast(), 4)
         };
-        assert_eq!(results, [0, 0]);
+        assert_eq!(result, 0);
         Self(socket.into())
     }
 

@@ -31,7 +31,9 @@ const KEYED: (&str, &str) =
 const TWENTY_FRAMES: &str = r#"match = { dst-port = 1 }; cir = "1bit"; bc = "25kB""#;
 
 fn reload_100_times_loses_no_conforming_packet_and_gives_no_burst(treatment: &str) {
-    for direction in DIRECTIONS {
+    // A hundred commands take an emulated CPU a minute, so there each treatment gets one direction.
+    let is_its_turn = |direction: &&str| !sluis_lab::is_emulated() || (*direction == "egress") == (treatment == "htb");
+    for direction in DIRECTIONS.into_iter().filter(is_its_turn) {
         let network = Network::pair();
         let host = network.enforcer(direction);
         // The rules move, and another comes and goes.

@@ -1,12 +1,16 @@
-//! Runs the tests on real traffic one by one, and tells a failure from a machine that stood still.
+//! Runs the tests on real traffic, and tells a failure from a machine that stood still.
 //!
-//! A hypervisor can take the CPUs away for many milliseconds. No shaper keeps its rate through
+//! The tests mostly wait, so several run at once. One that fails then is judged alone. Even alone,
+//! a hypervisor can take the CPUs away for many milliseconds. No shaper keeps its rate through
 //! that, so such a run proves nothing either way.
 
-use std::{fs, process::Command};
+use std::{fs, process::Command, sync::Mutex, thread};
 
 use anyhow::{Context, Result};
 
+use crate::test::NATIVE_ONLY;
+
+const AT_ONCE: usize = 3;
 const ATTEMPTS: u32 = 3;
 /// The tightest bound in the tests is half a percent.
 const HARMLESS_SHARE: f64 = 0.003;
@@ -31,7 +35,7 @@ impl CpuTicks {
 }
 
 /// `command` gives the test program. Tells whether none failed.
-pub fn run_each(command: impl Fn() -> Command, filters: &[String], verbose: bool) -> Result<bool> {
+pub fn run_each(command: impl Fn() -> Command + Sync, filters: &[String], verbose: bool) -> Result<bool> {
     let list = |options: &[&str]| -> Result<Vec<String>> {
         let output = command().args(["--list", "--format=terse"]).args(options).args(filters).output()?;
         anyhow::ensure!(output.status.success(), "cannot list the tests: {}", String::from_utf8_lossy(&output.stderr));
@@ -43,15 +47,32 @@ pub fn run_each(command: impl Fn() -> Command, filters: &[String], verbose: bool
     };
     let (mut names, ignored) = (list(&[])?, list(&["--ignored"])?);
     names.retain(|name| !ignored.contains(name));
+    let passes = |name: &str, shows_failure: bool| -> Result<bool> {
+        let output = command().args(["--exact", "--nocapture", "--format=terse", name]).output()?;
+        if verbose || (shows_failure && !output.status.success()) {
+            print!("{}{}", String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+        }
+        Ok(output.status.success())
+    };
+    let (mut alone, together): (Vec<_>, Vec<_>) = names.iter().partition(|name| name.contains(NATIVE_ONLY));
+    let waiting = Mutex::new(together.into_iter());
+    let work = || {
+        let next = || waiting.lock().ok()?.next();
+        let has_failed = |name: &&String| {
+            !passes(name, false).is_ok_and(|passed| passed.then(|| println!("test {name} ... ok")).is_some())
+        };
+        std::iter::from_fn(next).filter(has_failed).collect::<Vec<_>>()
+    };
+    thread::scope(|scope| {
+        let workers = [(); AT_ONCE].map(|()| scope.spawn(work));
+        alone.extend(workers.into_iter().flat_map(|worker| worker.join().expect("a worker only runs commands")));
+    });
+
     let (mut failed, mut unjudged) = (Vec::new(), Vec::new());
-    for name in &names {
+    for name in alone {
         for attempt in 1..=ATTEMPTS {
             let before = CpuTicks::now()?;
-            let output = command().args(["--exact", "--nocapture", "--format=terse", name]).output()?;
-            let (passed, stolen) = (output.status.success(), CpuTicks::now()?.stolen_share_since(before));
-            if verbose || !passed {
-                print!("{}{}", String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-            }
+            let (passed, stolen) = (passes(name, true)?, CpuTicks::now()?.stolen_share_since(before));
             if passed || stolen <= HARMLESS_SHARE {
                 println!("test {name} ... {}", if passed { "ok" } else { "FAILED" });
                 failed.extend((!passed).then_some(name));

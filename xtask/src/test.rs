@@ -1,6 +1,6 @@
 //! `cargo xtask test`.
 
-use std::{process::Command, time::Instant};
+use std::{path::Path, process::Command, thread, time::Instant};
 
 use anyhow::{Result, ensure};
 use sluis_lab::daemon::BINARY_VARIABLE;
@@ -12,13 +12,13 @@ use crate::{
 };
 
 /// Tests with this in their name send more than an emulated CPU can carry, or use tools that it is too slow for.
-const NATIVE_ONLY: &str = "native_";
+pub const NATIVE_ONLY: &str = "native_";
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Run the kernel tests on this stock Debian kernel, in QEMU
+    /// Run the kernel tests on this stock Debian kernel, in QEMU; several run side by side
     #[arg(long)]
-    kernel: Option<Kernel>,
+    kernel: Vec<Kernel>,
     /// Show what passing tests measured
     #[arg(long)]
     verbose: bool,
@@ -31,8 +31,20 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let sluis = build::sluis_among(&executables)?;
     tools::install_missing(&[tools::IP, tools::IPERF3, tools::PING, tools::TMUX])?;
     tools::provide_promtool()?;
-    let machine = arguments.kernel.map(Machine::prepare).transpose()?;
+    if arguments.kernel.is_empty() {
+        return run_on(None, &executables, &sluis, arguments);
+    }
+    let machines = arguments.kernel.iter().map(|&kernel| Machine::prepare(kernel)).collect::<Result<Vec<_>>>()?;
+    thread::scope(|scope| {
+        let runs: Vec<_> = machines
+            .iter()
+            .map(|machine| scope.spawn(|| run_on(Some(machine), &executables, &sluis, arguments)))
+            .collect();
+        runs.into_iter().try_for_each(|run| run.join().unwrap_or_else(|cause| std::panic::resume_unwind(cause)))
+    })
+}
 
+fn run_on(machine: Option<&Machine>, executables: &[Executable], sluis: &Path, arguments: &Arguments) -> Result<()> {
     let mut failed = Vec::new();
     for Executable { name, path, .. } in executables.iter().filter(|executable| executable.is_test) {
         let needs_kernel = ["datapath", "wire"].contains(&name.as_str());
@@ -45,16 +57,16 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         }
         println!("== {name}");
         let start = Instant::now();
-        let passed = match &machine {
+        let passed = match machine {
             Some(machine) => {
                 options.extend(["--include-ignored", "--skip", NATIVE_ONLY, "--color=never"]);
-                machine.run(path, &options, &sluis, if name == "wire" { Clock::Counted } else { Clock::Real })?
+                machine.run(path, &options, sluis, if name == "wire" { Clock::Counted } else { Clock::Real })?
             }
             None if name == "wire" => {
-                steal::run_each(|| root::isolated(path, &sluis), &arguments.filters, arguments.verbose)?
+                steal::run_each(|| root::isolated(path, sluis), &arguments.filters, arguments.verbose)?
             }
-            None if needs_kernel => root::isolated(path, &sluis).args(options).status()?.success(),
-            None => Command::new(path).env(BINARY_VARIABLE, &sluis).args(options).status()?.success(),
+            None if needs_kernel => root::isolated(path, sluis).args(options).status()?.success(),
+            None => Command::new(path).env(BINARY_VARIABLE, sluis).args(options).status()?.success(),
         };
         println!("== {name}: {} in {:.0?}\n", if passed { "passed" } else { "FAILED" }, start.elapsed());
         failed.extend((!passed).then_some(name.as_str()));

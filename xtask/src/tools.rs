@@ -25,6 +25,8 @@ pub const IP: Tool = tool("tc", "iproute2", "iproute-tc");
 pub const IPERF3: Tool = tool("iperf3", "iperf3", "iperf3");
 pub const PING: Tool = tool("ping", "iputils-ping", "iputils");
 pub const TMUX: Tool = tool("tmux", "tmux", "tmux");
+pub const NFT: Tool = tool("nft", "nftables", "nftables");
+pub const IPTABLES: Tool = tool("iptables-legacy", "iptables", "iptables-legacy");
 pub const KMOD: Tool = tool("depmod", "kmod", "kmod");
 pub const XZ: Tool = tool("xz", "xz-utils", "xz");
 

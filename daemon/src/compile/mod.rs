@@ -141,7 +141,7 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
         screen_height: screen.height,
         screen_chain_length: screen.chain_length,
         link_height: link_tree.height,
-        has_keyed_rules: rules.iter().any(|rule| rule.keying.slots > 0),
+        key_words: rules.iter().fold(0, |words, rule| words | rule.keying.used_words()),
         has_three_color_rules: rules.iter().any(|rule| rule.algorithm != Algorithm::TwoColor),
         has_totals: rules.iter().any(|rule| rule.has_total),
         has_virtual_clock: false,

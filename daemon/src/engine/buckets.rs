@@ -31,7 +31,8 @@ pub fn copy(datapath: &DataPath, seeds: &Seeds, old: &Placement, rule: &Rule) ->
     let meter = profiles.meter(rule.algorithm, now_ns());
     for (index, cell) in (0..old.keying.slots).zip(from.iter()).filter(|(_, cell)| meter.idle_tokens(&cell.buckets) < 0)
     {
-        if let Some(slot) = rule.keying.slot(&&*to, seeds, &old.keying.stored_key(&from, index), &meter) {
+        let key = old.keying.stored_key(&from, index);
+        if let Some(slot) = rule.keying.slot(&&*to, seeds.hash(&key), &key, &meter) {
             slot.cell.words().into_iter().zip(cell.words()).for_each(|(new, old)| new.set(old.get()));
         }
     }

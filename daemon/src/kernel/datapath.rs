@@ -17,7 +17,7 @@ use aya_obj::generated::{BPF_F_INNER_MAP, BPF_F_MMAPABLE};
 use bytemuck::Pod;
 use sluis_core::{
     counters::{RuleCounters, Totals},
-    flows::Cell,
+    flows::{Cell, SET_SLOTS, Set},
     subscriber::{ACCOUNT_PAGES, ACCOUNTS_PER_PAGE, Account},
     tables::{Layout, RULE_IDS, Rule, RuleState, VIRTUAL_CLOCK_WORD},
     word::Word,
@@ -219,8 +219,12 @@ impl DataPath {
     pub fn create_flow_tables(&self, tables: &[(u32, u32)]) -> Result<()> {
         // Each table of a batch holds a file descriptor open.
         for batch in tables.chunks(256) {
-            let create =
-                |&(_, cells): &(u32, u32)| Array::<_, [u64; 4]>::create(cells, BPF_F_MMAPABLE | BPF_F_INNER_MAP);
+            let create = |&(_, cells): &(u32, u32)| {
+                Array::<_, [u64; size_of::<Set>() / 8]>::create(
+                    cells.div_ceil(SET_SLOTS),
+                    BPF_F_MMAPABLE | BPF_F_INNER_MAP,
+                )
+            };
             let maps: Result<Vec<_>, _> = batch.iter().map(create).collect();
             let maps = maps.context("the kernel has no memory for a flow table; lower `max-flows`")?;
             let entries: Vec<_> = batch.iter().zip(&maps).map(|(&(id, _), map)| (id, map.map().fd().as_fd())).collect();
@@ -231,7 +235,7 @@ impl DataPath {
 
     pub fn flow_table(&self, buckets_id: u32) -> Result<Mapped<Cell>> {
         let table = MapData::from_id(bpf::map_id_at(self.flow_tables()?, buckets_id)?)?;
-        Ok(Mapped::new(&table)?)
+        Ok(Mapped::<Set>::new(&table)?.flattened())
     }
 
     pub fn has_flow_table(&self, buckets_id: u32) -> bool {

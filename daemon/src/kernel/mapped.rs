@@ -1,6 +1,6 @@
 //! A BPF array as plain memory: no system call for each element.
 
-use std::{io, ops::Deref, os::fd::AsFd, ptr, slice};
+use std::{io, mem::ManuallyDrop, ops::Deref, os::fd::AsFd, ptr, slice};
 
 use aya::maps::MapData;
 use bytemuck::{NoUninit, Zeroable};
@@ -45,6 +45,13 @@ impl<T: Zeroable> Mapped<T> {
         // SAFETY: as in `deref`; `self` is taken by value, so no other reference to the memory lives.
         let elements = unsafe { slice::from_raw_parts_mut(self.start, self.length) };
         elements[..values.len()].copy_from_slice(values);
+    }
+}
+
+impl<T, const N: usize> Mapped<[T; N]> {
+    pub fn flattened(self) -> Mapped<T> {
+        let whole = ManuallyDrop::new(self);
+        Mapped { start: whole.start.cast(), length: whole.length * N }
     }
 }
 

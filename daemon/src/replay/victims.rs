@@ -3,7 +3,12 @@
 use std::{cmp::Reverse, collections::HashMap};
 
 use serde::Serialize;
-use sluis_core::{case::Case, counters::Tally, flows::Key, hash::KEY_WORDS};
+use sluis_core::{
+    case::Case,
+    counters::Tally,
+    flows::Key,
+    hash::{ALL_WORDS, KEY_WORDS},
+};
 
 use crate::{
     policy::{Policy, Role, matching::value_address},
@@ -38,7 +43,7 @@ impl Victims {
         let keying = &simulation.compiled.rules[position].keying;
         let key = match (case.cohort, keying.slots) {
             (0, 0) => bytemuck::cast(Key { src: packet.src, ..Key::default() }),
-            (0, _) => keying.key(packet, 1),
+            (0, _) => keying.key(packet, 1, ALL_WORDS),
             _ => [case.account.into(); KEY_WORDS],
         };
         let tally = self.0.entry((position, key)).or_default();

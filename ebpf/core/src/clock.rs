@@ -19,6 +19,9 @@ pub struct Clock {
     /// The rate is `whole_per_ns + billionths_per_ns / 10^9` tokens a nanosecond.
     whole_per_ns: u64,
     billionths_per_ns: u64,
+    /// What those billionths come to in 2^32 ns: whole tokens, and billionths again.
+    whole_per_span: u64,
+    billionths_per_span: u64,
     /// Tokens arrive in lots of this size; 0 for continuous refill.
     lot_tokens: u64,
 }
@@ -31,6 +34,8 @@ impl Clock {
             minted_at_start: FIRST_COUNT,
             whole_per_ns: tokens_per_s / NS_PER_S,
             billionths_per_ns: tokens_per_s % NS_PER_S,
+            whole_per_span: ((tokens_per_s % NS_PER_S) << 32) / NS_PER_S,
+            billionths_per_span: ((tokens_per_s % NS_PER_S) << 32) % NS_PER_S,
             lot_tokens,
         }
     }
@@ -49,15 +54,16 @@ impl Clock {
         self.whole_per_ns * NS_PER_S + self.billionths_per_ns
     }
 
-    /// `floor(elapsed * rate / 10^9)` past the starting count, exactly, without a 128-bit product.
+    /// `floor(elapsed * rate / 10^9)` past the starting count, exactly, with one division and no
+    /// 128-bit product.
     #[inline(always)]
     pub fn minted(&self, now_ns: u64) -> u64 {
         let elapsed_ns = now_ns.saturating_sub(self.start_ns);
-        let (seconds, rest_ns) = (elapsed_ns / NS_PER_S, elapsed_ns % NS_PER_S);
+        let (spans, rest_ns) = (elapsed_ns >> 32, elapsed_ns & 0xffff_ffff);
         let earned = elapsed_ns
             .wrapping_mul(self.whole_per_ns)
-            .wrapping_add(seconds.wrapping_mul(self.billionths_per_ns))
-            .wrapping_add(rest_ns * self.billionths_per_ns / NS_PER_S);
+            .wrapping_add(spans * self.whole_per_span)
+            .wrapping_add((spans * self.billionths_per_span + rest_ns * self.billionths_per_ns) / NS_PER_S);
         let withheld = earned.checked_rem(self.lot_tokens).unwrap_or(0);
         self.minted_at_start.wrapping_add(earned - withheld)
     }

@@ -7,10 +7,11 @@ use crate::{
     fragments,
     frame::Frame,
     meter::Color,
-    packet::{Depth, Wide},
-    remark,
+    packet::{Depth, Packet, Wide},
+    police, remark,
     screen::{Screening, screen},
     shape::lane_class,
+    share::{Request, Terms, backlog},
     size::{Size, Unit},
     tables::{ActionKind, Direction, Queue, Rule, RuleKind, Tables, index},
     tree,
@@ -61,12 +62,14 @@ pub fn decide(tables: &impl Tables, frame: &mut impl Frame, direction: Direction
 /// `None` for a frame that carries no IP, or on a link that has no rules.
 #[inline(always)]
 fn read_packet(tables: &impl Tables, frame: &impl Frame, direction: Direction, case: &mut Case) -> Option<()> {
-    let layout = tables.layout();
     let link_key = Wide::narrow(direction.link_key(case.ifindex));
-    case.link_index = tree::find(tables, tables.anchors().link_root, layout.link_height, link_key)? as u32;
+    case.link_index = tree::find(tables, tables.anchors().link_root, tables.layout().link_height, link_key)? as u32;
     let link = tables.link(case.link_index)?;
 
-    frame.parse(link.has_ethernet_header, &mut case.packet).then_some(())?;
+    if !(link.has_ethernet_header && frame.parse_plain(&mut case.packet)) {
+        case.packet = Packet::default();
+        frame.parse(link.has_ethernet_header, &mut case.packet).then_some(())?;
+    }
     fragments::track(tables, &mut case.packet);
     case.size = Size::of(frame, &case.packet, link.mtu_bytes);
     if case.packet.depth != Depth::Complete {
@@ -99,17 +102,35 @@ fn judge(tables: &impl Tables, rule: &Rule, case: &mut Case) -> Option<Ruling> {
         RuleKind::Deny => return Some(colored(Color::Yellow)),
         RuleKind::Police | RuleKind::Shape => case.now_ns = tables.now_ns(),
     }
-    if tables.layout().has_keyed_rules && rule.keying.slots != 0 {
-        match tables.find_slot(case) {
-            Some(slot) => case.slot = slot,
-            None => tables.count(rule.counters_id, |counters| counters.overflow.count(case.size)),
-        }
+    let ruling = if shapes(tables, rule) { shape(tables, rule, case) } else { police(tables, rule, case).map(colored) };
+    if tables.layout().key_words != 0 && rule.keying.slots != 0 && case.slot == SHARED_SLOT {
+        tables.count(rule.counters_id, |counters| counters.overflow.count(case.size));
     }
-    if !shapes(tables, rule) {
-        return tables.police(case).map(colored);
+    ruling
+}
+
+#[inline(always)]
+fn police(tables: &impl Tables, rule: &Rule, case: &mut Case) -> Option<Color> {
+    let color = tables.police(case)?;
+    if !case.has_parent(tables, rule) {
+        return Some(color);
+    }
+    let worst = police::algorithm(tables, rule).worst_color();
+    let request = Request { cost: case.size.cost(rule.unit, rule.overhead_bytes), terms: Terms::GuaranteeFirst };
+    if color != worst && !tables.draw(case, &request) {
+        tables.give_back(case, color);
+        return Some(worst);
+    }
+    Some(color)
+}
+
+#[inline(always)]
+fn shape(tables: &impl Tables, rule: &Rule, case: &mut Case) -> Option<Ruling> {
+    if tables.layout().key_words != 0 {
+        tables.find_slot(case);
     }
     if case.has_parent(tables, rule) {
-        tables.join_backlog(case);
+        backlog::join(tables, case);
     }
     tables.shape(case)
 }

@@ -7,9 +7,10 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    hash::{KEY_WORDS, Seeds, reduce},
+    hash::{KEY_WORDS, reduce},
     meter::{Buckets, Meter},
     packet::{Packet, Wide},
+    tables::checked,
     word::Word,
 };
 
@@ -36,13 +37,21 @@ impl Cell {
     }
 }
 
+pub type Set = [Cell; SET_SLOTS as usize];
+
 pub trait Cells<'t> {
-    fn cell(&self, index: u32) -> Option<&'t Cell>;
+    /// Cells come in fours, since a look-up costs more than a probe.
+    fn set(&self, index: u32) -> Option<&'t Set>;
+
+    #[inline(always)]
+    fn cell(&self, index: u32) -> Option<&'t Cell> {
+        checked(self.set(index / SET_SLOTS))?.get((index % SET_SLOTS) as usize)
+    }
 }
 
 impl<'t> Cells<'t> for &'t [Cell] {
-    fn cell(&self, index: u32) -> Option<&'t Cell> {
-        self.get(index as usize)
+    fn set(&self, index: u32) -> Option<&'t Set> {
+        self.as_chunks().0.get(index as usize)
     }
 }
 
@@ -85,15 +94,6 @@ impl Key {
         let packed = self.protocol_and_vlans;
         ((packed >> 24) as u8, (packed >> 12 & 0xfff) as u16, (packed & 0xfff) as u16)
     }
-
-    #[inline(always)]
-    pub fn masked(self, mask: &Self) -> [u64; KEY_WORDS] {
-        let mut words: [u64; KEY_WORDS] = bytemuck::cast(self);
-        for (word, mask) in words.iter_mut().zip(bytemuck::cast::<Self, [u64; KEY_WORDS]>(*mask)) {
-            *word &= mask;
-        }
-        words
-    }
 }
 
 /// How a rule keys its buckets.
@@ -115,14 +115,35 @@ pub struct Slot<'t> {
     pub cell: &'t Cell,
 }
 
+enum Found<'t> {
+    Own(Slot<'t>),
+    /// With the tag that it had.
+    Vacant {
+        index: u32,
+        tag: u64,
+    },
+}
+
 impl Keying {
     pub fn cell_count(&self) -> u32 {
         self.slots * self.cells_per_slot
     }
 
+    /// The bit set of the words that its keys use.
+    pub fn used_words(&self) -> u8 {
+        let [ipv4, ipv6]: [[u64; KEY_WORDS]; 2] = bytemuck::cast(self.masks);
+        (0..KEY_WORDS).map(|position| u8::from(ipv4[position] | ipv6[position] != 0) << position).sum()
+    }
+
+    /// `words` includes [`Keying::used_words`].
     #[inline(always)]
-    pub fn key(&self, packet: &Packet, ifindex: u32) -> [u64; KEY_WORDS] {
-        Key::of(packet, ifindex).masked(if packet.is_ipv6 { &self.masks[1] } else { &self.masks[0] })
+    pub fn key(&self, packet: &Packet, ifindex: u32, words: u8) -> [u64; KEY_WORDS] {
+        let mask: &[u64; KEY_WORDS] = bytemuck::cast_ref(if packet.is_ipv6 { &self.masks[1] } else { &self.masks[0] });
+        let word = |position: usize| match words >> position & 1 {
+            0 => 0,
+            _ => bytemuck::cast::<_, [u64; KEY_WORDS]>(Key::of(packet, ifindex))[position] & mask[position],
+        };
+        [word(0), word(1), word(2), word(3), word(4), word(5)]
     }
 
     /// The key's slot, which it takes now if it has none. `None` if all that it may use are busy.
@@ -130,18 +151,18 @@ impl Keying {
     pub fn slot<'t>(
         &self,
         cells: &impl Cells<'t>,
-        seeds: &Seeds,
+        hash: u64,
         key: &[u64; KEY_WORDS],
         meter: &Meter,
     ) -> Option<Slot<'t>> {
-        let tag = seeds.hash(key) | 1;
+        let tag = hash | 1;
         // Losing a slot to another key on another CPU is no reason to overflow: look once more.
         for _ in 0..2 {
-            let (index, seen_tag) = self.probe(cells, tag, meter)?;
+            let (index, seen_tag) = match self.probe(cells, tag, meter)? {
+                Found::Own(slot) => return Some(slot),
+                Found::Vacant { index, tag } => (index, tag),
+            };
             let cell = cells.cell(index)?;
-            if seen_tag == tag {
-                return Some(Slot { index, cell });
-            }
             let found_tag = cell.tag.compare_and_swap(seen_tag, tag);
             if found_tag == seen_tag {
                 cell.bytes.set(0);
@@ -154,32 +175,29 @@ impl Keying {
         None
     }
 
-    /// The slot that holds `tag`, else an unused one, else the one idle for longest; with its tag.
+    /// The slot that holds `tag`, else an unused one, else the one idle for longest.
     /// The choice does not depend on the time, so CPUs that race for one new key meet in one slot.
     #[inline(always)]
-    fn probe<'t>(&self, cells: &impl Cells<'t>, tag: u64, meter: &Meter) -> Option<(u32, u64)> {
+    fn probe<'t>(&self, cells: &impl Cells<'t>, tag: u64, meter: &Meter) -> Option<Found<'t>> {
         let sets = self.slots / SET_SLOTS;
         let mut set = reduce((tag >> 32) as u32, sets);
-        let stride = reduce(tag as u32, sets / 2) * 2 + 1;
         let (mut idlest, mut idlest_tokens) = ((0, 0), -1);
-        for probe in 0..PROBED_SETS * SET_SLOTS {
-            let index = set * SET_SLOTS + probe % SET_SLOTS;
-            let cell = cells.cell(index)?;
-            // Buckets before tag: whoever sees the charge of a slot's new owner sees the owner too.
-            let idle_tokens = meter.idle_tokens(&cell.buckets);
-            let seen_tag = cell.tag.get();
-            // Slots fill in probe order and never empty, so the key cannot lie past an unused one.
-            if seen_tag == tag || seen_tag == 0 {
-                return Some((index, seen_tag));
+        for _ in 0..PROBED_SETS {
+            for (index, cell) in (set * SET_SLOTS..).zip(cells.set(set)?) {
+                // Buckets before tag: whoever sees the charge of a slot's new owner sees the owner too.
+                let idle_tokens = meter.idle_tokens(&cell.buckets);
+                match cell.tag.get() {
+                    seen if seen == tag => return Some(Found::Own(Slot { index, cell })),
+                    // Slots fill in probe order and never empty, so the key cannot lie past an unused one.
+                    0 => return Some(Found::Vacant { index, tag: 0 }),
+                    seen if idle_tokens > idlest_tokens => (idlest, idlest_tokens) = ((index, seen), idle_tokens),
+                    _ => {}
+                }
             }
-            if idle_tokens > idlest_tokens {
-                (idlest, idlest_tokens) = ((index, seen_tag), idle_tokens);
-            }
-            if probe % SET_SLOTS == SET_SLOTS - 1 {
-                set = (set + stride).checked_rem(sets)?;
-            }
+            set += reduce(tag as u32, sets / 2) * 2 + 1;
+            set -= if set >= sets { sets } else { 0 };
         }
-        (idlest_tokens >= 0).then_some(idlest)
+        (idlest_tokens >= 0).then_some(Found::Vacant { index: idlest.0, tag: idlest.1 })
     }
 
     #[inline(always)]
@@ -187,7 +205,7 @@ impl Keying {
         for (word, value) in cells.cell(self.slots + index)?.words().into_iter().zip(key) {
             word.set(*value);
         }
-        // A narrow table ends before this cell.
+        (self.cells_per_slot > 2).then_some(())?;
         let [ports_and_vlans, interface_and_mark, ..] = cells.cell(2 * self.slots + index)?.words();
         ports_and_vlans.set(key[4]);
         interface_and_mark.set(key[5]);

@@ -1,6 +1,9 @@
 //! The packet as a hook presents it.
 
-use crate::{packet::Packet, parse::parse};
+use crate::{
+    packet::Packet,
+    parse::{parse, parse_plain},
+};
 
 /// How the kernel will cut an offloaded aggregate (GSO, GRO) into frames.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,12 +21,24 @@ pub trait Frame: Sized {
         parse(self, has_ethernet_header, packet)
     }
 
+    /// A short cut that may give up: see [`parse_plain`].
+    #[inline(always)]
+    fn parse_plain(&self, packet: &mut Packet) -> bool {
+        parse_plain(self, packet)
+    }
+
     fn ifindex(&self) -> u32;
 
     fn length_bytes(&self) -> u32;
 
     /// The only way to the packet's bytes. `None` if they are not all there.
     fn read<const N: usize>(&self, offset: u32) -> Option<[u8; N]>;
+
+    /// As `read`, for a constant offset. It may fail for bytes that are there, but not right at hand.
+    #[inline(always)]
+    fn peek<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
+        self.read(offset)
+    }
 
     /// Overwrites two bytes, and tells whether that worked.
     fn write(&mut self, offset: u32, bytes: [u8; 2]) -> bool;

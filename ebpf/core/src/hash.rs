@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 pub const KEY_WORDS: usize = 6;
+pub const ALL_WORDS: u8 = (1 << KEY_WORDS) - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
@@ -14,12 +15,21 @@ impl Seeds {
     /// choice of seeds in 2^33, and two typical ones for about one in 2^60.
     #[inline(always)]
     pub fn hash(&self, key: &[u64; KEY_WORDS]) -> u64 {
-        let mut sum = 0u64;
-        for (word, [high, low]) in key.iter().zip(&self.0) {
-            sum = sum.wrapping_add((word >> 32).wrapping_mul(*high));
-            sum = sum.wrapping_add((word & 0xffff_ffff).wrapping_mul(*low));
-        }
-        mix(sum)
+        self.hash_words(key, ALL_WORDS)
+    }
+
+    /// The same, of a key whose words outside the bit set `words` are 0.
+    #[inline(always)]
+    pub fn hash_words(&self, key: &[u64; KEY_WORDS], words: u8) -> u64 {
+        let term = |position: usize| {
+            let ([high, low], word) = (self.0[position], key[position]);
+            if words >> position & 1 == 0 {
+                0
+            } else {
+                (word >> 32).wrapping_mul(high).wrapping_add((word & 0xffff_ffff).wrapping_mul(low))
+            }
+        };
+        mix([term(0), term(1), term(2), term(3), term(4), term(5)].into_iter().fold(0, u64::wrapping_add))
     }
 }
 

@@ -45,6 +45,14 @@ pub enum Algorithm {
     Rfc4115,
 }
 
+impl Algorithm {
+    /// The colour of a packet that finds no tokens.
+    #[inline(always)]
+    pub fn worst_color(self) -> Color {
+        if self == Self::TwoColor { Color::Yellow } else { Color::Red }
+    }
+}
+
 /// The state of one meter.
 #[derive(Debug, Default, Zeroable)]
 #[repr(C)]
@@ -100,12 +108,6 @@ impl Meter {
         if second_was_charged {
             refund(&buckets.second, cost.charged);
         }
-    }
-
-    /// The colour of a packet that finds no tokens.
-    #[inline(always)]
-    pub fn worst_color(&self) -> Color {
-        if self.algorithm == Algorithm::TwoColor { Color::Yellow } else { Color::Red }
     }
 
     /// The tokens that have spilled since the buckets were last used; negative unless all are full.

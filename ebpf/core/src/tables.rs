@@ -15,9 +15,12 @@ use crate::{
     hash::Seeds,
     meter::{Algorithm, Buckets, Color, Meter},
     packet::{Depth, Packet},
-    police::{find_slot, police},
+    police::{find_slot, give_back, police},
     shape::{Shaping, flow::FlowEntry, shape},
-    share::{self, Lender, Member, Request, Seat},
+    share::{
+        self, Lender, Member, Request, Seat,
+        backlog::{self, Dues},
+    },
     size::Unit,
     subscriber::{self, Account, Cohort},
     tree::{AddressRoots, Branch},
@@ -73,13 +76,18 @@ pub trait Tables: Sized {
     }
 
     #[inline(always)]
-    fn find_slot(&self, case: &Case) -> Option<u32> {
-        find_slot(self, case)
+    fn find_slot(&self, case: &mut Case) {
+        find_slot(self, case);
     }
 
     #[inline(always)]
-    fn police(&self, case: &Case) -> Option<Color> {
+    fn police(&self, case: &mut Case) -> Option<Color> {
         police(self, case)
+    }
+
+    #[inline(always)]
+    fn give_back(&self, case: &Case, color: Color) {
+        give_back(self, case, color);
     }
 
     #[inline(always)]
@@ -103,8 +111,13 @@ pub trait Tables: Sized {
     }
 
     #[inline(always)]
-    fn join_backlog(&self, case: &mut Case) {
-        case.turn = share::backlog::join(self, case).unwrap_or_default();
+    fn find_dues(&self, case: &Case, dues: &mut Dues) {
+        *dues = backlog::dues(self, case).unwrap_or_default();
+    }
+
+    #[inline(always)]
+    fn take_turn(&self, case: &mut Case, dues: &Dues) {
+        case.turn = backlog::take_turn(self, case, dues).unwrap_or_default();
     }
 }
 
@@ -123,7 +136,8 @@ pub struct Layout {
     /// The most entries in a chain of the [`screen`](crate::screen); 0 if there is none.
     pub screen_chain_length: u32,
     pub subscriber_height: u32,
-    pub has_keyed_rules: bool,
+    /// The bit set of the words of a [`Key`](crate::flows::Key) that any rule uses; not 0 if any has `per`.
+    pub key_words: u8,
     pub has_three_color_rules: bool,
     pub has_totals: bool,
     pub has_shaped_rules: bool,

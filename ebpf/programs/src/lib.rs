@@ -4,6 +4,7 @@
 
 mod hold;
 mod maps;
+mod peek;
 mod stages;
 mod tc;
 mod xdp;

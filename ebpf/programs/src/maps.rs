@@ -9,11 +9,11 @@ use aya_ebpf::{
 use sluis_core::{
     case::{Case, Ruling},
     counters::{RuleCounters, Totals},
-    flows::{Cell, Cells},
+    flows::{Cells, Set},
     fragments::FRAGMENT_SLOTS,
     meter::Color,
     shape::flow::{FlowEntry, QUEUED_FLOW_SLOTS},
-    share::Request,
+    share::{Request, backlog::Dues},
     subscriber::{ACCOUNT_PAGES, ACCOUNTS_PER_PAGE, Account, Cohort, LANE_WORDS},
     tables::{Anchors, Direction, Layout, Link, RULE_IDS, Rule, RuleState, Tables, VIRTUAL_CLOCK_WORD},
     word::Word,
@@ -26,8 +26,8 @@ const MAPPED: usize = BPF_F_MMAPABLE as usize;
 /// The size of an array that the daemon sets when it loads a policy.
 const SIZED_AT_LOAD: usize = 1;
 
-/// Of [`Cell`]s. Linux 6.1 takes the daemon's tables, which have no BTF, only if this is no struct.
-type FlowTable = Array<[u64; size_of::<Cell>() / 8], SIZED_AT_LOAD, { MAPPED | BPF_F_INNER_MAP as usize }>;
+/// Of [`Set`]s. Linux 6.1 takes the daemon's tables, which have no BTF, only if this is no struct.
+type FlowTable = Array<[u64; size_of::<Set>() / 8], SIZED_AT_LOAD, { MAPPED | BPF_F_INNER_MAP as usize }>;
 
 /// Of [`Account`]s, likewise.
 type AccountPage = Array<[u64; size_of::<Account>() / 8], { ACCOUNTS_PER_PAGE as usize }, MAPPED>;
@@ -74,10 +74,10 @@ struct FlowCells(&'static FlowTable);
 
 impl<'t> Cells<'t> for FlowCells {
     #[inline(always)]
-    fn cell(&self, index: u32) -> Option<&'t Cell> {
-        // SAFETY: the element has the size and alignment of a `Cell`, any bits are a valid one, and
+    fn set(&self, index: u32) -> Option<&'t Set> {
+        // SAFETY: the element has the size and alignment of a `Set`, any bits are a valid one, and
         // it lives as long as the program runs.
-        self.0.get_ptr(index).map(|element| unsafe { &*element.cast::<Cell>() })
+        self.0.get_ptr(index).map(|element| unsafe { &*element.cast::<Set>() })
     }
 }
 
@@ -174,12 +174,17 @@ impl Tables for Maps {
     }
 
     #[inline(always)]
-    fn find_slot(&self, case: &Case) -> Option<u32> {
-        found(stages::sluis_find_slot(case))
+    fn find_slot(&self, case: &mut Case) {
+        stages::sluis_find_slot(case);
     }
 
     #[inline(always)]
-    fn police(&self, case: &Case) -> Option<Color> {
+    fn give_back(&self, case: &Case, color: Color) {
+        stages::sluis_give_back(case, color as u32);
+    }
+
+    #[inline(always)]
+    fn police(&self, case: &mut Case) -> Option<Color> {
         let number = stages::sluis_police(case);
         [Color::Green, Color::Yellow, Color::Red].into_iter().find(|&color| color as u32 == number)
     }
@@ -206,8 +211,13 @@ impl Tables for Maps {
     }
 
     #[inline(always)]
-    fn join_backlog(&self, case: &mut Case) {
-        stages::sluis_join_backlog(case);
+    fn find_dues(&self, case: &Case, dues: &mut Dues) {
+        stages::sluis_find_dues(case, dues);
+    }
+
+    #[inline(always)]
+    fn take_turn(&self, case: &mut Case, dues: &Dues) {
+        stages::sluis_take_turn(case, dues);
     }
 }
 

@@ -9,9 +9,13 @@
 use sluis_core::{
     case::{Case, Ruling},
     classify::classify,
-    police::{find_slot, police},
+    meter::Color,
+    police::{find_slot, give_back, police},
     shape::shape,
-    share::{self, Request},
+    share::{
+        self, Request,
+        backlog::{self, Dues},
+    },
     subscriber,
     tables::{Direction, Tables},
 };
@@ -35,16 +39,24 @@ pub extern "C" fn sluis_classify(case: *const Case) -> u32 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn sluis_find_slot(case: *const Case) -> u32 {
-    let Some(case) = borrow(case).filter(|_| Maps.layout().has_keyed_rules) else { return NONE };
-    find_slot(&Maps, case).unwrap_or(NONE)
+pub extern "C" fn sluis_find_slot(case: *mut Case) -> u32 {
+    let is_needed = Maps.layout().key_words != 0 && Maps.layout().has_shaped_rules;
+    let Some(case) = borrow_mut(case).filter(|_| is_needed) else { return NONE };
+    find_slot(&Maps, case).map_or(NONE, |()| 0)
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn sluis_police(case: *const Case) -> u32 {
-    let Some(case) = borrow(case) else { return NONE };
+pub extern "C" fn sluis_police(case: *mut Case) -> u32 {
+    let Some(case) = borrow_mut(case) else { return NONE };
     police(&Maps, case).map_or(NONE, |color| color as u32)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn sluis_give_back(case: *const Case, color: u32) -> u32 {
+    let Some(case) = borrow(case).filter(|_| Maps.layout().group_depth != 0) else { return NONE };
+    give_back(&Maps, case, if color == Color::Green as u32 { Color::Green } else { Color::Yellow }).map_or(NONE, |()| 0)
 }
 
 #[unsafe(no_mangle)]
@@ -82,12 +94,27 @@ pub extern "C" fn sluis_draw(case: *const Case, request: *const Request) -> u32 
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn sluis_join_backlog(case: *mut Case) -> u32 {
-    let is_needed = Maps.layout().group_depth != 0 && Maps.layout().has_shaped_rules;
-    let Some(case) = borrow_mut(case).filter(|_| is_needed) else { return NONE };
-    let Some(turn) = share::backlog::join(&Maps, case) else { return NONE };
+pub extern "C" fn sluis_find_dues(case: *const Case, dues: *mut Dues) -> u32 {
+    let Some(case) = borrow(case).filter(|_| shapes_in_groups()) else { return NONE };
+    let Some(dues) = borrow_mut(dues) else { return NONE };
+    let Some(found) = backlog::dues(&Maps, case) else { return NONE };
+    *dues = found;
+    0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn sluis_take_turn(case: *mut Case, dues: *const Dues) -> u32 {
+    let Some(case) = borrow_mut(case).filter(|_| shapes_in_groups()) else { return NONE };
+    let Some(dues) = borrow(dues) else { return NONE };
+    let Some(turn) = backlog::take_turn(&Maps, case, dues) else { return NONE };
     case.turn = turn;
     0
+}
+
+#[inline(always)]
+fn shapes_in_groups() -> bool {
+    Maps.layout().group_depth != 0 && Maps.layout().has_shaped_rules
 }
 
 /// The arguments are raw pointers because the verifier reads their types from BTF, where an

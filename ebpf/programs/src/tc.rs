@@ -19,6 +19,7 @@ use sluis_core::{
 use crate::{
     hold::{NOTE_DROP, hold_here, hold_on_ifb, leave_note, redirect_to_ifb},
     maps::Maps,
+    peek::peek,
     stages::borrow_mut,
 };
 
@@ -114,6 +115,11 @@ impl Frame for Skb {
             (bpf_skb_load_bytes(self.0.cast(), offset, bytes.as_mut_ptr().cast(), N as u32) == 0)
                 .then(|| bytes.assume_init())
         }
+    }
+
+    #[inline(always)]
+    fn peek<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
+        peek(field!(self, data) as usize, field!(self, data_end) as usize, offset)
     }
 
     #[inline(always)]

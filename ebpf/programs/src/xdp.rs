@@ -13,7 +13,7 @@ use aya_ebpf::{
 };
 use sluis_core::{Verdict, decide, frame::Frame, packet::Packet, parse::parse, tables::Direction};
 
-use crate::{maps::Maps, stages::borrow_mut};
+use crate::{maps::Maps, peek::peek, stages::borrow_mut};
 
 #[xdp(frags)]
 pub fn sluis_xdp(context: XdpContext) -> u32 {
@@ -65,6 +65,15 @@ impl Frame for Buffer {
             (bpf_xdp_load_bytes(self.0.ctx, offset, bytes.as_mut_ptr().cast(), N as u32) == 0)
                 .then(|| bytes.assume_init())
         }
+    }
+
+    #[inline(always)]
+    fn peek<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
+        // SAFETY: the context is the one that the kernel passed in, and XDP programs may read these fields.
+        let (start, end) = unsafe {
+            ((&raw const (*self.0.ctx).data).read_volatile(), (&raw const (*self.0.ctx).data_end).read_volatile())
+        };
+        peek(start as usize, end as usize, offset)
     }
 
     #[inline(always)]

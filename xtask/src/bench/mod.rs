@@ -1,11 +1,18 @@
 //! `cargo xtask bench`: sluis beside its peers, in one run on one machine.
 
+mod contender;
 mod control;
+mod cost;
+mod cpus;
+mod memory;
+mod plot;
 mod shaping;
+mod spread;
 mod subscribers;
 mod table;
+mod test_run;
 
-use std::env;
+use std::{env, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -24,6 +31,12 @@ pub struct Arguments {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Section {
+    /// The time for each packet, beside nftables, hashlimit, HTB and TBF
+    Cost,
+    /// Two CPUs against one
+    Cpus,
+    /// Memory, and the idle daemon
+    Memory,
     /// How long a change takes to be in force
     Control,
     /// Time and memory for 100,000 and 1,000,000 subscribers
@@ -38,7 +51,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         return sections.iter().try_for_each(|section| section.measure());
     }
     let (this, sluis) = (env::current_exe()?, build::sluis(Profile::Release)?);
-    tools::install_missing(&[tools::IP, tools::IPERF3, tools::PING])?;
+    tools::install_missing(&[tools::IP, tools::IPERF3, tools::PING, tools::NFT, tools::IPTABLES])?;
+    std::fs::create_dir_all(results_folder())?;
     for &section in sections {
         let name = section.to_possible_value().context("the section has no name")?;
         let words = ["bench", name.get_name()];
@@ -52,9 +66,16 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
+fn results_folder() -> PathBuf {
+    build::repository().join("target/bench")
+}
+
 impl Section {
     fn measure(self) -> Result<()> {
         match self {
+            Self::Cost => cost::run(&results_folder())?,
+            Self::Cpus => cpus::run(),
+            Self::Memory => memory::run(),
             Self::Control => control::run(),
             Self::Subscribers => subscribers::run(),
             Self::Shaping => shaping::run(),

@@ -24,6 +24,7 @@ pub enum Kernel {
 
 pub struct Unpacked {
     pub folder: PathBuf,
+    pub series: &'static str,
     release: String,
 }
 
@@ -72,7 +73,7 @@ pub fn kernel(cache: &Path, kernel: Kernel) -> Result<Unpacked> {
     };
     let index_modules = |folder: &Path| succeed(tool("depmod").arg("--basedir").arg(folder).arg(release_in(folder)?));
     let folder = unpack_once(&cache.join(format!("linux-{series}")), packages, index_modules)?;
-    Ok(Unpacked { release: release_in(&folder)?, folder })
+    Ok(Unpacked { release: release_in(&folder)?, series, folder })
 }
 
 fn release_in(folder: &Path) -> Result<String> {

@@ -23,7 +23,7 @@ use crate::{
 };
 
 const EXIT_MARK: &str = "guest exit status: ";
-const TIMEOUT: &str = "40m";
+const TIMEOUT: &str = "60m";
 
 #[derive(Clone, Copy)]
 pub enum Clock {
@@ -75,7 +75,8 @@ impl Machine {
             let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
             match line.strip_prefix(EXIT_MARK) {
                 Some(status) => exit_status = Some(status.to_owned()),
-                None => println!("{line}"),
+                None if line.starts_with("test result") || line.is_empty() => println!("{line}"),
+                None => println!("[{}] {line}", self.kernel.series),
             }
         }
         qemu.wait()?;
@@ -92,8 +93,16 @@ impl Machine {
             succeed(Command::new("xz").args(["--decompress", "--stdout", "--force"]).arg(module).stdout(unpacked))?;
         }
         let modules = quoted(&self.kernel.folder.display().to_string());
+        let programs =
+            ["program", "sluis"].map(|name| quoted(&format!("/host{}", folder.join(name).display()))).join(" ");
         let scripts = [
-            ("init", include_str!("init.sh").replace("@COMMAND@", command).replace("@EXIT_MARK@", EXIT_MARK)),
+            (
+                "init",
+                include_str!("init.sh")
+                    .replace("@COMMAND@", command)
+                    .replace("@EXIT_MARK@", EXIT_MARK)
+                    .replace("@PROGRAMS@", &programs),
+            ),
             (
                 "modprobe",
                 format!("#!/busybox sh\nexec /busybox chroot /host /sbin/modprobe --dirname {modules} \"$@\"\n"),

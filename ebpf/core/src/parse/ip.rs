@@ -2,11 +2,8 @@
 //!
 //! The length fields are never read: they are 0 in an aggregate over 64 kB, and a sender can lie.
 
-use super::{Stop, field, read};
-use crate::{
-    frame::Frame,
-    packet::{Depth, Fragment, Packet, Wide},
-};
+use super::{Bytes, Stop, field, read};
+use crate::packet::{Depth, Fragment, Packet, Wide};
 
 pub const MAX_EXTENSION_HEADERS: usize = 8;
 
@@ -24,7 +21,7 @@ pub(super) struct Payload {
 }
 
 #[inline(always)]
-pub(super) fn read_ipv4(frame: &impl Frame, packet: &mut Packet) -> Result<Payload, Stop> {
+pub(super) fn read_ipv4(frame: &impl Bytes, packet: &mut Packet) -> Result<Payload, Stop> {
     let header: [u8; 20] = read(frame, packet.ip_offset)?;
     packet.traffic_class = header[1];
     packet.protocol = header[9];
@@ -45,7 +42,7 @@ pub(super) fn read_ipv4(frame: &impl Frame, packet: &mut Packet) -> Result<Paylo
 }
 
 #[inline(always)]
-pub(super) fn read_ipv6(frame: &impl Frame, packet: &mut Packet) -> Result<Payload, Stop> {
+pub(super) fn read_ipv6(frame: &impl Bytes, packet: &mut Packet, max_extensions: usize) -> Result<Payload, Stop> {
     let header: [u8; 40] = read(frame, packet.ip_offset)?;
     let half = |start| u64::from_be_bytes(field(&header, start));
     packet.traffic_class = header[0] << 4 | header[1] >> 4;
@@ -55,13 +52,13 @@ pub(super) fn read_ipv6(frame: &impl Frame, packet: &mut Packet) -> Result<Paylo
 
     let mut next = header[6];
     let mut offset = packet.ip_offset + 40;
-    for _ in 0..=MAX_EXTENSION_HEADERS {
+    for extensions in 0..max_extensions + 1 {
         if !matches!(next, HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS) {
             packet.protocol = next;
             packet.depth = Depth::Protocol;
             return Ok(Payload { offset, is_on_link: header[7] == u8::MAX });
         }
-        if packet.fragment == Fragment::Later {
+        if extensions == max_extensions || packet.fragment == Fragment::Later {
             break;
         }
         let extension: [u8; 8] = read(frame, offset)?;

@@ -1,6 +1,6 @@
 //! Ethernet and what may stand between it and IP: VLAN tags, PPPoE, MPLS.
 
-use super::{Stop, read};
+use super::{Anywhere, Stop, read};
 use crate::{
     frame::Frame,
     packet::{ABSENT, Depth, Packet},
@@ -45,20 +45,20 @@ fn skip_tags(frame: &impl Frame, offset: &mut u32, packet: &mut Packet) -> Resul
         note_tag(packet, tag);
     }
     for _ in 0..=MAX_TAGS {
-        let ethertype = u16::from_be_bytes(read(frame, *offset)?);
+        let ethertype = u16::from_be_bytes(read(&Anywhere(frame), *offset)?);
         *offset += 2;
         // 802.1Q, 802.1ad, and the type that QinQ used before 802.1ad.
         if !matches!(ethertype, 0x8100 | 0x88a8 | 0x9100) {
             return Ok(ethertype);
         }
-        note_tag(packet, u16::from_be_bytes(read(frame, *offset)?));
+        note_tag(packet, u16::from_be_bytes(read(&Anywhere(frame), *offset)?));
         *offset += 2;
     }
     Err(Stop::Unreadable)
 }
 
 #[inline(always)]
-fn note_tag(packet: &mut Packet, tag: u16) {
+pub(super) fn note_tag(packet: &mut Packet, tag: u16) {
     // Id 0 only carries a priority. Linux strips it and looks at the next tag, so we must too.
     match u32::from(tag & 0x0fff) {
         0 => {}
@@ -72,7 +72,7 @@ fn note_tag(packet: &mut Packet, tag: u16) {
 #[inline(always)]
 fn skip_pppoe(frame: &impl Frame, offset: &mut u32) -> Result<bool, Stop> {
     *offset += 6;
-    let [first, second] = read(frame, *offset)?;
+    let [first, second] = read(&Anywhere(frame), *offset)?;
     // An odd first byte is the whole protocol field, compressed (RFC 1661, section 6.5).
     let compressed = first & 1 == 1;
     *offset += if compressed { 1 } else { 2 };
@@ -88,7 +88,7 @@ fn skip_pppoe(frame: &impl Frame, offset: &mut u32) -> Result<bool, Stop> {
 fn skip_labels(frame: &impl Frame, offset: &mut u32) -> Result<bool, Stop> {
     const BOTTOM_OF_STACK: u32 = 0x100;
     for _ in 0..MAX_LABELS {
-        let label = u32::from_be_bytes(read(frame, *offset)?);
+        let label = u32::from_be_bytes(read(&Anywhere(frame), *offset)?);
         *offset += 4;
         if label & BOTTOM_OF_STACK != 0 {
             return is_ipv6_by_first_byte(frame, *offset);
@@ -99,7 +99,7 @@ fn skip_labels(frame: &impl Frame, offset: &mut u32) -> Result<bool, Stop> {
 
 #[inline(always)]
 fn is_ipv6_by_first_byte(frame: &impl Frame, offset: u32) -> Result<bool, Stop> {
-    let [first] = read(frame, offset)?;
+    let [first] = read(&Anywhere(frame), offset)?;
     match first >> 4 {
         4 => Ok(false),
         6 => Ok(true),

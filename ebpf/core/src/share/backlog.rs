@@ -38,27 +38,64 @@ pub struct Turn {
     gap_ns: u64,
 }
 
+/// What a child has to settle with its ancestors, in tokens.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Dues {
+    debt: i64,
+    /// What its guarantee has paid since the last packet.
+    guaranteed: i64,
+    /// What it asks to borrow now, and then what it got.
+    borrowed: i64,
+    /// The most that a draw may ask to find in a bucket.
+    most_needed: i64,
+}
+
 /// Puts the packet in its child's queue. [`stay`] or [`leave`] follows.
 #[inline(always)]
-pub fn join(tables: &impl Tables, case: &Case) -> Option<Turn> {
-    let (rule, now_ns) = (tables.rule(case.rule_index)?, case.now_ns);
+pub(crate) fn join(tables: &impl Tables, case: &mut Case) {
+    let mut dues = Dues::default();
+    tables.find_dues(case, &mut dues);
+    let most_needed = dues.most_needed;
+    for (tokens, terms) in [(&mut dues.guaranteed, Terms::Guaranteed), (&mut dues.borrowed, Terms::IfSpare)] {
+        let cost = Cost { needed: most_needed.min(*tokens), charged: *tokens };
+        if *tokens <= 0 || !tables.draw(case, &Request { cost, terms }) {
+            *tokens = 0;
+        }
+    }
+    tables.take_turn(case, &dues);
+}
+
+#[inline(always)]
+pub fn dues(tables: &impl Tables, case: &Case) -> Option<Dues> {
+    let rule = tables.rule(case.rule_index)?;
+    let (group, member) = (tables.rule(case.seat(tables, rule).parent)?, case.member(tables, rule)?);
+    let debt = -rule.profiles.guarantee.at(case.now_ns).level(&member.guarantee).min(0);
+    // In small steps while packets keep coming, so that the pace changes smoothly.
+    let silent_ns = case.now_ns.saturating_sub(member.backlog.seen_ns.get());
+    let overdue = debt - leaked(debt as u64, silent_ns, window_log2_ns(rule)) as i64;
+    let step = 2 * case.size.cost(rule.unit, rule.overhead_bytes).charged;
+    Some(Dues {
+        debt,
+        guaranteed: member.backlog.unsettled.get() as i64 - debt,
+        borrowed: debt.min(step + overdue),
+        most_needed: step.min(group.profiles.committed.burst_tokens as i64 >> 2),
+    })
+}
+
+/// The pace is measured over half the window of the shaper.
+#[inline(always)]
+fn window_log2_ns(rule: &Rule) -> u32 {
+    rule.shaping.window_log2_ns.wrapping_sub(1)
+}
+
+/// Books what has been settled, and the packet.
+#[inline(always)]
+pub fn take_turn(tables: &impl Tables, case: &Case, dues: &Dues) -> Option<Turn> {
+    let (rule, now_ns, Dues { debt, guaranteed, borrowed, .. }) = (tables.rule(case.rule_index)?, case.now_ns, *dues);
     let (seat, member) = (case.seat(tables, rule), case.member(tables, rule)?);
     let (backlog, cost) = (&member.backlog, case.size.cost(rule.unit, rule.overhead_bytes));
-    let guarantee = rule.profiles.guarantee.at(now_ns);
-    let debt = -guarantee.level(&member.guarantee).min(0);
-
-    let group = tables.rule(seat.parent)?;
-    let settle = |tokens: i64, terms| {
-        let needed = tokens.min(group.profiles.committed.burst_tokens as i64 >> 2);
-        let is_settled = tokens > 0 && tables.draw(case, &Request { cost: Cost { needed, charged: tokens }, terms });
-        if is_settled { (backlog.unsettled.add(-tokens), tokens).1 } else { 0 }
-    };
-    let guaranteed = settle(backlog.unsettled.get() as i64 - debt, Terms::Guaranteed);
-    // In small steps while packets keep coming, so that the pace changes smoothly.
-    let (silent_ns, window_log2_ns) =
-        (now_ns.saturating_sub(backlog.seen_ns.get()), rule.shaping.window_log2_ns.wrapping_sub(1));
-    let overdue = debt - leaked(debt as u64, silent_ns, window_log2_ns) as i64;
-    let borrowed = settle(debt.min(2 * cost.charged + overdue), Terms::IfSpare);
+    let (silent_ns, window_log2_ns) = (now_ns.saturating_sub(backlog.seen_ns.get()), window_log2_ns(rule));
 
     // Only time spent in debt tells of the pace. Else a sender that paused would come back to a crawl.
     let paid = leaked(backlog.paid.get(), if borrowed < debt { silent_ns } else { 0 }, window_log2_ns);
@@ -67,8 +104,8 @@ pub fn join(tables: &impl Tables, case: &Case) -> Option<Turn> {
     backlog.paid.set(paid);
     backlog.seen_ns.set(now_ns);
     refund(&member.guarantee, borrowed);
-    guarantee.charge(&member.guarantee, cost.charged);
-    backlog.unsettled.add(cost.charged);
+    rule.profiles.guarantee.at(now_ns).charge(&member.guarantee, cost.charged);
+    backlog.unsettled.add(cost.charged - guaranteed - borrowed);
 
     let pace_bps = ((paid * (NS_PER_S >> 9)) >> (window_log2_ns.wrapping_sub(9) & 63)).max(seat.floor_bps);
     // HTB sets the pace by itself.
@@ -76,7 +113,7 @@ pub fn join(tables: &impl Tables, case: &Case) -> Option<Turn> {
         return Some(Turn { wait_ns: wait_for(borrowed - debt, pace_bps), gap_ns: 0 });
     }
     // What it is owed will come as fast as its ceiling allows.
-    let lender = &tables.rule_state(group.buckets_id)?.lender;
+    let lender = &tables.rule_state(tables.rule(seat.parent)?.buckets_id)?.lender;
     let owed_ticks = if seat.is_outranked(lender, now_ns) { 0 } else { seat.lag_ticks(lender, &member.tag).max(0) };
     let payoff_ns = wait_for((owed_ticks as u64 / seat.ticks_per_token.max(1)) as i64 + borrowed - debt, pace_bps);
     Some(turn(rule, cost.charged, pace_bps, backlog.tail_ns.get().saturating_sub(now_ns), payoff_ns))

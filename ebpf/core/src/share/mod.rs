@@ -17,7 +17,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     bucket::{Cost, Supply},
     case::Case,
-    tables::{Rule, Tables},
+    tables::Tables,
     word::Word,
 };
 
@@ -88,6 +88,8 @@ pub enum Terms {
     Guaranteed,
     /// To borrow, if there is rate to spare.
     IfSpare,
+    /// For a policed packet: from the child's guarantee if that has them, and else as `IfSpare`.
+    GuaranteeFirst,
 }
 
 impl Seat {
@@ -135,14 +137,6 @@ impl Seat {
     }
 }
 
-/// For a policed packet that its own meter has let through.
-#[inline(always)]
-pub(crate) fn admit(tables: &impl Tables, rule: &Rule, case: &Case) -> Option<bool> {
-    let (cost, member) = (case.size.cost(rule.unit, rule.overhead_bytes), case.member(tables, rule)?);
-    let is_guaranteed = rule.profiles.guarantee.at(case.now_ns).take(&member.guarantee, cost);
-    Some(tables.draw(case, &Request { cost, terms: if is_guaranteed { Terms::Guaranteed } else { Terms::IfSpare } }))
-}
-
 /// What it takes to lend to a child: for each level that borrows, the lag that its tag must have.
 #[derive(Default)]
 struct Loans {
@@ -170,7 +164,10 @@ pub fn draw(tables: &impl Tables, case: &Case, request: &Request) -> Option<()> 
     let (seat, member) = (case.seat(tables, rule), case.member(tables, rule)?);
     let loans = match request.terms {
         Terms::Guaranteed => Loans::default(),
-        Terms::IfSpare => match find_spare(tables, seat, member, request.cost, case.now_ns) {
+        Terms::GuaranteeFirst if rule.profiles.guarantee.at(case.now_ns).take(&member.guarantee, request.cost) => {
+            Loans::default()
+        }
+        Terms::IfSpare | Terms::GuaranteeFirst => match find_spare(tables, seat, member, request.cost, case.now_ns) {
             Ok(loans) => loans,
             Err(levels) => return note_refusal(tables, seat, levels, case.now_ns).and(None),
         },

@@ -34,7 +34,9 @@ pub fn sluis(profile: Profile) -> Result<PathBuf> {
 }
 
 pub fn with_tests() -> Result<Vec<Executable>> {
-    cargo_build(&["--workspace", "--bins", "--tests"])
+    let mut executables = cargo_build(&["--workspace", "--bins", "--tests"])?;
+    executables.sort_by(|one, other| one.name.cmp(&other.name));
+    Ok(executables)
 }
 
 pub fn sluis_among(executables: &[Executable]) -> Result<PathBuf> {

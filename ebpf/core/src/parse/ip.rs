@@ -42,23 +42,40 @@ pub(super) fn read_ipv4(frame: &impl Bytes, packet: &mut Packet) -> Result<Paylo
 }
 
 #[inline(always)]
-pub(super) fn read_ipv6(frame: &impl Bytes, packet: &mut Packet, max_extensions: usize) -> Result<Payload, Stop> {
+fn is_extension(next_header: u8) -> bool {
+    matches!(next_header, HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS)
+}
+
+/// Reads the fixed header. Returns the type of the next, and what follows.
+#[inline(always)]
+fn read_ipv6_header(frame: &impl Bytes, packet: &mut Packet) -> Result<(u8, Payload), Stop> {
     let header: [u8; 40] = read(frame, packet.ip_offset)?;
     let half = |start| u64::from_be_bytes(field(&header, start));
     packet.traffic_class = header[0] << 4 | header[1] >> 4;
     packet.src = Wide { high: half(8), low: half(16) };
     packet.dst = Wide { high: half(24), low: half(32) };
     packet.depth = Depth::Addresses;
+    Ok((header[6], Payload { offset: packet.ip_offset + 40, is_on_link: header[7] == u8::MAX }))
+}
 
-    let mut next = header[6];
-    let mut offset = packet.ip_offset + 40;
-    for extensions in 0..max_extensions + 1 {
-        if !matches!(next, HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS) {
+/// Gives up at an extension header.
+#[inline(always)]
+pub(super) fn read_plain_ipv6(frame: &impl Bytes, packet: &mut Packet) -> Result<Payload, Stop> {
+    let (next, payload) = read_ipv6_header(frame, packet)?;
+    (packet.protocol, packet.depth) = (next, Depth::Protocol);
+    if is_extension(next) { Err(Stop::Unreadable) } else { Ok(payload) }
+}
+
+#[inline(always)]
+pub(super) fn read_ipv6(frame: &impl Bytes, packet: &mut Packet) -> Result<Payload, Stop> {
+    let (mut next, Payload { mut offset, is_on_link }) = read_ipv6_header(frame, packet)?;
+    for _ in 0..=MAX_EXTENSION_HEADERS {
+        if !is_extension(next) {
             packet.protocol = next;
             packet.depth = Depth::Protocol;
-            return Ok(Payload { offset, is_on_link: header[7] == u8::MAX });
+            return Ok(Payload { offset, is_on_link });
         }
-        if extensions == max_extensions || packet.fragment == Fragment::Later {
+        if packet.fragment == Fragment::Later {
             break;
         }
         let extension: [u8; 8] = read(frame, offset)?;

@@ -45,7 +45,7 @@ pub fn parse_plain(frame: &impl Frame, packet: &mut Packet) -> bool {
         },
         Some([0x86, 0xdd, _]) => {
             packet.is_ipv6 = true;
-            match ip::read_ipv6(frame, packet, 0) {
+            match ip::read_plain_ipv6(frame, packet) {
                 Ok(payload) => transport::read_transport(frame, behind(40, payload), packet).is_ok(),
                 Err(_) => false,
             }
@@ -80,11 +80,7 @@ impl<F: Frame> Bytes for AtHand<'_, F> {
 fn read_headers(frame: &impl Frame, has_ethernet_header: bool, packet: &mut Packet) -> Result<(), Stop> {
     link::find_ip(frame, has_ethernet_header, packet)?;
     let frame = &Anywhere(frame);
-    let payload = if packet.is_ipv6 {
-        ip::read_ipv6(frame, packet, MAX_EXTENSION_HEADERS)?
-    } else {
-        ip::read_ipv4(frame, packet)?
-    };
+    let payload = if packet.is_ipv6 { ip::read_ipv6(frame, packet)? } else { ip::read_ipv4(frame, packet)? };
     transport::read_transport(frame, payload, packet)
 }
 

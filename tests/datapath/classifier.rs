@@ -6,7 +6,12 @@ use std::{
 };
 
 use proptest::{option, prelude::*};
-use sluis::{kernel::datapath::ProgramKind, simulation::HostFrame};
+use sluis::{
+    interface::Interface,
+    kernel::datapath::{DataPath, ProgramKind},
+    policy::ScreenedPrefix,
+    simulation::{HostFrame, Simulation},
+};
 use sluis_core::hash::mix;
 use sluis_lab::frames::Ip;
 
@@ -189,6 +194,39 @@ fn each_of_4096_rules_is_found_even_when_every_summary_misleads() {
         (1, 3, None),
     ] {
         assert_eq!(twin.rule_for(&Ip::udp("10.0.0.1", "10.0.0.2", src_port, dst_port, 100).frame()), expected);
+    }
+}
+
+#[test]
+fn the_verifier_accepts_a_policy_that_uses_everything() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "id,plan,group,addresses\na,p,g3,10.0.0.0/8 fd00::/64\nb,p,g3,10.1.2.3 fd00::9").unwrap();
+    let group = |level: u8| format!("[[group]]\nname = 'g{level}'\ncir = '1gbit'\nparent = 'g{}'\n", level - 1);
+    let tables = format!(
+        "[[group]]\nname = 'g0'\ncir = '1gbit'\n{}[subscribers]\nfile = {:?}\ninterface = 'lo'\n\
+         [plan.p]\ndown = {{ cir = '1mbit', exceed = 'shape' }}\nup = {{ cir = '1mbit' }}",
+        [1, 2, 3].map(group).concat(),
+        file.path()
+    );
+    let matches =
+        "src = '10.0.0.0/8', dst = ['10.1.0.0/16', 'fd00::1'], protocol = 6, src-port = 1, dst-port = 2, port = 2";
+    let mut rules = vec![
+        format!(
+            "match = {{ {matches}, dscp = 1, vlan = 1, inner-vlan = 1, mark = 1, syn = true }}; action = 'drop'"
+        );
+        200
+    ];
+    rules.push("cir = '1mbit'; pir = '2mbit'; exceed = 'ecn'; color-aware = true; per = ['flow', 'mark', 'vlan']; total = '9mbit'".into());
+    rules.push("cir = '1mbit'; exceed = 'shape'; per = 'src'; total = '9mbit'; parent = 'g3'; enabled = false".into());
+    let mut policy = Twin::policy(ProgramKind::TcIngress, &tables, &rules);
+    let screened =
+        |(prefix, ends_ns): (&str, u64)| ScreenedPrefix { prefix: prefix.parse().unwrap(), blocks: true, ends_ns };
+    policy.screened = [("10.0.0.0/8", 9), ("10.0.0.1/32", 8), ("fd00::1/128", 7)].map(screened).into();
+    let mut compiled = Simulation::new(&policy, &[Interface::ethernet(1, "lo")]).compiled;
+    compiled.layout.has_lanes = true;
+    let mut datapath = DataPath::new(&compiled, None).unwrap();
+    for program in [ProgramKind::TcIngress, ProgramKind::TcEgress, ProgramKind::TcIngressMirred, ProgramKind::Xdp] {
+        datapath.load(program).unwrap();
     }
 }
 

@@ -28,7 +28,6 @@ proptest! {
         let mut screened: Vec<ScreenedPrefix> = Vec::new();
         for (is_ipv6, bits, eighths, blocks, ends_ns) in entries {
             let prefix = parse_prefix(&format!("{}/{}", address(is_ipv6, bits), eighths * if is_ipv6 { 16 } else { 4 })).unwrap();
-            screened.retain(|other| other.prefix != prefix);
             screened.push(ScreenedPrefix { prefix, blocks, ends_ns });
         }
         let mut policy = Twin::policy(ProgramKind::Xdp, "", &[r#"action = "pass""#]);

@@ -29,6 +29,15 @@ pub fn is_emulated() -> bool {
     env::var_os(EMULATED_VARIABLE).is_some()
 }
 
+/// Set in the virtual machine too, unless all was asked for.
+pub const ABRIDGED_VARIABLE: &str = "SLUIS_LAB_ABRIDGED";
+
+/// All of `cases`. In an abridged run every other one, from the first or the second as `turn` is even or odd.
+pub fn sampled<T>(cases: impl IntoIterator<Item = T>, turn: usize) -> impl Iterator<Item = T> {
+    let is_abridged = env::var_os(ABRIDGED_VARIABLE).is_some();
+    cases.into_iter().zip(turn..).filter(move |(_, position)| !is_abridged || position % 2 == 0).map(|(case, _)| case)
+}
+
 /// Polls until `condition` holds, and returns how long that took.
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) -> Duration {

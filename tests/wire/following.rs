@@ -15,7 +15,7 @@ use sluis_lab::{
     wait_until,
 };
 
-use crate::support::{DIRECTIONS, configuration, names_in, on_both_backends, policy};
+use crate::support::{configuration, directions_for, names_in, on_both_backends, policy};
 
 on_both_backends!(
     late_interface_is_limited_within_a_second_each_time and police,
@@ -42,7 +42,7 @@ fn awaited(sluis: &Instance) -> Vec<String> {
 }
 
 fn late_interface_is_limited_within_a_second_each_time(treatment: &str) {
-    for direction in DIRECTIONS {
+    for direction in directions_for(treatment) {
         let network = Network::pair();
         let (host, name) = (network.enforcer(direction), network.enforcer(direction).interface);
         let ip = |words: &str| host.namespace.run(&format!("ip link {words}"));
@@ -75,7 +75,7 @@ fn late_interface_is_limited_within_a_second_each_time(treatment: &str) {
 }
 
 fn what_someone_removes_is_put_back_and_logged(treatment: &str) {
-    for direction in DIRECTIONS {
+    for direction in directions_for(treatment) {
         let network = Network::pair();
         let host = network.enforcer(direction);
         let untouched = configuration(&host.namespace, host.interface);

@@ -61,6 +61,14 @@ fn a_timed_override_ends_by_itself() {
     assert_eq!(sluis.sluis("set test --cir 5mbit --for 1s --json").json()["rules"][0]["cir_bps"], 5 * MBIT);
     wait_until("it has ended", || sluis.rule("test")["cir_bps"] == MBIT);
     assert_eq!(sluis.status()["overrides"], serde_json::json!([]));
+
+    for command in ["set test --cir", "limit rx0 --egress"] {
+        sluis.sluis(&format!("{command} 2mbit")).success();
+        assert_eq!(sluis.sluis(&format!("{command} 3mbit --for 1s --json")).json()["rules"][0]["cir_bps"], 3 * MBIT);
+    }
+    wait_until("the lasting ones are back", || {
+        ["test", "limit-rx0-egress"].iter().all(|name| sluis.rule(name)["cir_bps"] == 2 * MBIT)
+    });
 }
 
 #[test]

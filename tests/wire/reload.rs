@@ -16,7 +16,7 @@ use sluis_lab::{
     wait_until,
 };
 
-use crate::support::{DIRECTIONS, configuration, on_both_backends, policy};
+use crate::support::{configuration, directions_for, on_both_backends, policy};
 
 on_both_backends!(
     reload_100_times_loses_no_conforming_packet_and_gives_no_burst and police,
@@ -31,9 +31,7 @@ const KEYED: (&str, &str) =
 const TWENTY_FRAMES: &str = r#"match = { dst-port = 1 }; cir = "1bit"; bc = "25kB""#;
 
 fn reload_100_times_loses_no_conforming_packet_and_gives_no_burst(treatment: &str) {
-    // A hundred commands take an emulated CPU a minute, so there each treatment gets one direction.
-    let is_its_turn = |direction: &&str| !sluis_lab::is_emulated() || (*direction == "egress") == (treatment == "htb");
-    for direction in DIRECTIONS.into_iter().filter(is_its_turn) {
+    for direction in directions_for(treatment) {
         let network = Network::pair();
         let host = network.enforcer(direction);
         // The rules move, and another comes and goes.
@@ -69,7 +67,7 @@ fn reload_100_times_loses_no_conforming_packet_and_gives_no_burst(treatment: &st
 }
 
 fn rate_change_neither_stalls_nor_gives_credit(treatment: &str) {
-    for direction in DIRECTIONS {
+    for direction in directions_for(treatment) {
         let network = Network::pair();
         network.receiver.receive_in_order();
         let host = network.enforcer(direction);

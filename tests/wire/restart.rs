@@ -11,14 +11,14 @@ use sluis_lab::{
     udp::{self, Flow},
 };
 
-use crate::support::{DIRECTIONS, configuration, names_in, on_both_backends, policy, tcx_programs};
+use crate::support::{DIRECTIONS, configuration, directions_for, names_in, on_both_backends, policy, tcx_programs};
 
 on_both_backends!(restart_ten_times_charges_each_packet_once_and_leaks_nothing and police);
 
 const TEN_FRAMES: &str = r#"match = { dst-port = 1 }; cir = "1bit"; bc = "12500B""#;
 
 fn restart_ten_times_charges_each_packet_once_and_leaks_nothing(treatment: &str) {
-    for direction in DIRECTIONS {
+    for direction in directions_for(treatment) {
         let network = Network::pair();
         let host = network.enforcer(direction);
         let untouched = configuration(&host.namespace, host.interface);

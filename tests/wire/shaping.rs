@@ -10,6 +10,7 @@ use sluis_lab::{
     load::{UnderLoad, ping_ms},
     percentile,
     raw::RawSocket,
+    sampled,
     tcp::Bulk,
     topology::Network,
     udp::{self, Delivery, Flow},
@@ -48,8 +49,8 @@ fn assert_cubic_targets(network: &Network, direction: &str, backend: &str, mbit:
 }
 
 fn cubic_fills_the_rate_fairly_with_little_delay(backend: &str) {
-    for (direction, mbit) in cases() {
-        for network in [Network::pair(), Network::routed()] {
+    for (turn, (direction, mbit)) in cases().enumerate() {
+        for network in sampled([Network::pair(), Network::routed()], turn) {
             assert_cubic_targets(&network, direction, backend, mbit, 0.98);
         }
     }
@@ -58,9 +59,9 @@ fn cubic_fills_the_rate_fairly_with_little_delay(backend: &str) {
 #[test]
 #[ignore = "needs netem and fq"]
 fn the_targets_hold_with_20_ms_of_delay() {
-    for (backend, (direction, mbit)) in
-        ["fq", "htb"].into_iter().flat_map(|backend| cases().map(move |case| (backend, case)))
-    {
+    let on_backends =
+        |(turn, case): (usize, _)| sampled(["fq", "htb"], turn + turn / 2).map(move |backend| (backend, case));
+    for (backend, (direction, mbit)) in cases().enumerate().flat_map(on_backends) {
         let network = Network::routed();
         network.add_round_trip_ms(20);
         assert_cubic_targets(&network, direction, backend, mbit, 0.95);
@@ -83,8 +84,8 @@ fn assert_bbr_target(network: &Network, direction: &str, backend: &str, mbit: u6
 
 fn bbr_reaches_95_percent(backend: &str) {
     thread::scope(|scope| {
-        for (direction, mbit) in cases() {
-            for network in [Network::pair(), Network::routed()] {
+        for (turn, (direction, mbit)) in cases().enumerate() {
+            for network in sampled([Network::routed(), Network::pair()], turn) {
                 let case = scope.spawn(move || assert_bbr_target(&network, direction, backend, mbit));
                 // An emulated CPU carries one at a time.
                 if is_emulated() {

@@ -19,6 +19,7 @@ use crate::support::on_both_backends;
 on_both_backends!(
     a_full_group_is_shared_by_plan_and_a_change_to_one_disturbs_no_other and police,
     a_shaped_plan_is_kind_to_tcp_in_both_directions,
+    a_move_to_another_plan_and_group_loses_nothing_that_was_counted,
 );
 
 const HEADER: &str = "id,plan,group,addresses\n";
@@ -88,6 +89,19 @@ fn a_shaped_plan_is_kind_to_tcp_in_both_directions(backend: &str) {
         check(&network);
         check(&reversed(network));
     }
+}
+
+fn a_move_to_another_plan_and_group_loses_nothing_that_was_counted(backend: &str) {
+    let network = Network::routed();
+    let mut sluis = start(&network, backend, "ann,p12,tower,10.0.2.2");
+    let [delivery] = udp::send_while(&network, [Flow::throughout(1, 20 * MBIT)], || {
+        for row in ["ann,p4,,10.0.2.2", "ann,p4,tower,10.0.2.2"] {
+            sleep(Duration::from_millis(600));
+            reload(&sluis, row, "").success();
+        }
+    });
+    assert_eq!(packets(&account(&sluis, "ann")["down"], "passed"), delivery.received());
+    assert!(!sluis.daemon().output().contains("WARN"), "{}", sluis.daemon().output());
 }
 
 #[test]

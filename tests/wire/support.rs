@@ -129,3 +129,8 @@ pub fn names_in(folder: &Path) -> Vec<String> {
 }
 
 pub const DIRECTIONS: [&str; 2] = ["egress", "ingress"];
+
+/// In an abridged run, the treatments take turns.
+pub fn directions_for(treatment: &str) -> impl Iterator<Item = &'static str> {
+    sluis_lab::sampled(DIRECTIONS, usize::from(treatment != "htb"))
+}

@@ -34,18 +34,20 @@ impl CpuTicks {
     }
 }
 
+/// The names of the tests that `command` would run.
+pub fn list(command: &mut Command) -> Result<Vec<String>> {
+    let output = command.args(["--list", "--format=terse"]).output()?;
+    anyhow::ensure!(output.status.success(), "cannot list the tests: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8(output.stdout)?
+        .lines()
+        .filter_map(|line| line.strip_suffix(": test"))
+        .map(str::to_owned)
+        .collect())
+}
+
 /// `command` gives the test program. Tells whether none failed.
 pub fn run_each(command: impl Fn() -> Command + Sync, filters: &[String], verbose: bool) -> Result<bool> {
-    let list = |options: &[&str]| -> Result<Vec<String>> {
-        let output = command().args(["--list", "--format=terse"]).args(options).args(filters).output()?;
-        anyhow::ensure!(output.status.success(), "cannot list the tests: {}", String::from_utf8_lossy(&output.stderr));
-        Ok(String::from_utf8(output.stdout)?
-            .lines()
-            .filter_map(|line| line.strip_suffix(": test"))
-            .map(str::to_owned)
-            .collect())
-    };
-    let (mut names, ignored) = (list(&[])?, list(&["--ignored"])?);
+    let (mut names, ignored) = (list(command().args(filters))?, list(command().args(filters).arg("--ignored"))?);
     names.retain(|name| !ignored.contains(name));
     let passes = |name: &str, shows_failure: bool| -> Result<bool> {
         let output = command().args(["--exact", "--nocapture", "--format=terse", name]).output()?;

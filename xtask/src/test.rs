@@ -3,7 +3,7 @@
 use std::{path::Path, process::Command, thread, time::Instant};
 
 use anyhow::{Result, ensure};
-use sluis_lab::daemon::BINARY_VARIABLE;
+use sluis_lab::{ABRIDGED_VARIABLE, daemon::BINARY_VARIABLE};
 
 use crate::{
     build::{self, Executable},
@@ -14,11 +14,20 @@ use crate::{
 /// Tests with this in their name send more than an emulated CPU can carry, or use tools that it is too slow for.
 pub const NATIVE_ONLY: &str = "native_";
 
+/// These run natively, and use nothing that differs between kernels.
+const LEFT_OUT_UNLESS_THOROUGH: &[&str] =
+    &["overrides::", "insight::", "twice_cir_delivers_bc_plus_cir_times_t_at_10", "a_kill_at_any_moment"];
+/// Of these, only the tests that cannot run natively.
+const ONLY_IGNORED_UNLESS_THOROUGH: &[&str] = &["shaping::", "groups::", "subscribers::"];
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Run the kernel tests on this stock Debian kernel, in QEMU; several run side by side
     #[arg(long)]
     kernel: Vec<Kernel>,
+    /// In QEMU, run every test and every case; that takes over an hour
+    #[arg(long)]
+    thorough: bool,
     /// Show what passing tests measured
     #[arg(long)]
     verbose: bool,
@@ -60,7 +69,11 @@ fn run_on(machine: Option<&Machine>, executables: &[Executable], sluis: &Path, a
         let passed = match machine {
             Some(machine) => {
                 options.extend(["--include-ignored", "--skip", NATIVE_ONLY, "--color=never"]);
-                machine.run(path, &options, sluis, if name == "wire" { Clock::Counted } else { Clock::Real })?
+                let (is_wire, is_abridged) = (name == "wire", !arguments.thorough);
+                let left_out = if is_wire && is_abridged { left_out(path)? } else { Vec::new() };
+                options.extend(left_out.iter().flat_map(|test| ["--skip", test]));
+                let variables = Vec::from_iter(is_abridged.then_some(ABRIDGED_VARIABLE));
+                machine.run(path, &options, &variables, sluis, if is_wire { Clock::Counted } else { Clock::Real })?
             }
             None if name == "wire" => {
                 steal::run_each(|| root::isolated(path, sluis), &arguments.filters, arguments.verbose)?
@@ -73,7 +86,12 @@ fn run_on(machine: Option<&Machine>, executables: &[Executable], sluis: &Path, a
     }
     match machine {
         Some(_) => {
-            println!("NOT RUN here: the `{NATIVE_ONLY}` tests, too fast for emulation. `cargo xtask test` runs them.")
+            println!("NOT RUN here: the `{NATIVE_ONLY}` tests, too fast for emulation. `cargo xtask test` runs them.");
+            if !arguments.thorough {
+                println!(
+                    "NOT RUN here: some tests that run natively, and half the cases of the longest. --thorough runs them."
+                );
+            }
         }
         None => println!(
             "NOT RUN here: the ignored tests, which need a stock kernel. `cargo xtask test --kernel 6.12` runs them."
@@ -81,4 +99,13 @@ fn run_on(machine: Option<&Machine>, executables: &[Executable], sluis: &Path, a
     }
     ensure!(failed.is_empty(), "tests failed in: {}", failed.join(", "));
     Ok(())
+}
+
+/// The tests of `program` that an abridged run skips.
+fn left_out(program: &Path) -> Result<Vec<String>> {
+    let list = |options: &[&str]| steal::list(Command::new(program).args(options));
+    let ignored = list(&["--ignored"])?;
+    let mut names = list(ONLY_IGNORED_UNLESS_THOROUGH)?;
+    names.retain(|name| !ignored.contains(name));
+    Ok([names, list(LEFT_OUT_UNLESS_THOROUGH)?].concat())
 }

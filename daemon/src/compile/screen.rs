@@ -13,7 +13,8 @@ pub struct Screen {
 
 pub fn build(words: &mut Vec<u64>, prefixes: &[ScreenedPrefix]) -> Screen {
     let mut prefixes = prefixes.to_vec();
-    prefixes.sort_unstable_by_key(|screened| screened.prefix);
+    // Of two for one prefix, the later counts as the narrower.
+    prefixes.sort_by_key(|screened| screened.prefix);
     // Those that hold the prefix at hand, widest first, each with its entry and the length of its chain.
     let mut around: Vec<(ScreenedPrefix, u32, u32)> = Vec::new();
     let (mut entries, mut longest_chain) = (Vec::new(), 0);

@@ -40,10 +40,10 @@ pub fn seats(policy: &Policy, hierarchy: &Hierarchy) -> Vec<Seat> {
         // A shaped child draws only when a packet comes, and no token must spill between two of them.
         let top = if group.shapes { WHOLE * 3 / 4 } else { WHOLE };
 
-        // One packet of the lightest child moves the clock this far, and the others must not lose by it.
+        // One draw of the lightest child moves the clock this far, and the others must not lose by it.
         let lightest = Rate::bits(children().map(|child| child.weight_bps).min().unwrap_or(1));
         let credit_ns = match group.shapes {
-            true => SHAPING_CREDIT_NS.max(lightest.duration_ns(8 * FRAME_BITS)),
+            true => SHAPING_CREDIT_NS.max(lightest.duration_ns(64 * FRAME_BITS)),
             false => DEFAULT_BURST_NS.max(lightest.duration_ns(AGGREGATE_BITS)),
         };
         for (&child_index, child) in group.children.iter().zip(children()) {
@@ -75,5 +75,5 @@ fn most_owed_bits(child: &Node) -> u64 {
 
 /// What a group is owed serves its own children as a bucket, so it needs room for their steps.
 fn least_owed_bits(child: &Node) -> u64 {
-    FRAME_BITS * if child.height > 0 { 32 } else { 8 }
+    FRAME_BITS * if child.height > 0 { 64 } else { 32 }
 }

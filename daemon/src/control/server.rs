@@ -104,7 +104,10 @@ impl<T: DeserializeOwned> FromRequest<Handle> for Body<T> {
     async fn from_request(request: Request, daemon: &Handle) -> Result<Self, Failure> {
         let refuse = |cause: String| Problem::new(cause, "send one JSON object of at most 1 MiB");
         let bytes = Bytes::from_request(request, daemon).await.map_err(|error| refuse(error.body_text()))?;
-        Ok(Self(serde_json::from_slice(&bytes).map_err(|error| refuse(error.to_string()))?))
+        Ok(Self(
+            serde_json::from_slice(if bytes.is_empty() { b"{}" } else { &bytes })
+                .map_err(|error| refuse(error.to_string()))?,
+        ))
     }
 }
 
@@ -188,10 +191,12 @@ async fn unset(State(daemon): State<Handle>, Body(request): Body<UnsetRequest>) 
 fn describe(supervisor: &Supervisor, added: Vec<Override>, removed: Vec<Override>) -> Result<OverridesChanged> {
     let running = supervisor.running()?;
     let names: Vec<_> = added.iter().chain(&removed).filter_map(|entry| entry.setting.rule_name()).collect();
-    let rules = running.policy.traffic_entries().filter(|rule| {
-        names.iter().any(|name| [Some(&*rule.name), rule.name.strip_prefix(OWN_PLAN_PREFIX)].contains(&Some(name)))
-    });
-    let rules = rules.map(|rule| RuleReport::new(rule, &running.interfaces)).collect();
+    let is_named = |rule: &&RuleReport| {
+        let subscriber = rule.subscribers.and(rule.name.strip_prefix(OWN_PLAN_PREFIX));
+        names.iter().any(|name| name == subscriber.unwrap_or(&rule.name))
+    };
+    let rules =
+        Report::of_policy(&running.policy, &running.interfaces).traffic_entries().filter(is_named).cloned().collect();
     Ok(OverridesChanged { added, removed, rules, warnings: supervisor.notices() })
 }
 

@@ -76,7 +76,10 @@ pub async fn run(state_dir: &StateDir, files: Files) -> Result<()> {
     let (endpoint, metrics_listeners) = metrics::Endpoint::new();
     let supervisor = Supervisor::start(state_dir, &lock, files, endpoint)
         .inspect_err(|_| drop(remove_if_present(&state_dir.socket())))?;
-    log::info!("{} in force", print::counted(supervisor.running()?.rules.len(), "rule"));
+    let policy = &supervisor.running()?.policy;
+    let (rules, subscribers) =
+        (print::counted(policy.rules.len(), "rule"), print::counted(policy.subscribers.list.len(), "subscriber"));
+    log::info!("the policy is in force, with {rules} and {subscribers}");
     let handle = Handle { supervisor: Arc::new(Mutex::new(Some(supervisor))), stop: Arc::default() };
 
     let work = async {

@@ -23,7 +23,7 @@ use crate::{
 
 const MAX_OVERRIDES: usize = 65_536;
 
-/// Oldest first, and at most one for each setting.
+/// Oldest first. Of those for one subject the newest holds, and the others wait for its end.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Overrides {
     pub overrides: Vec<Override>,
@@ -80,7 +80,7 @@ pub struct InterfaceLimit {
     pub shape: bool,
 }
 
-/// What a setting decides. A later one with the same subject replaces it.
+/// What a setting decides.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Subject<'a> {
     Limit(&'a str, Direction),
@@ -96,7 +96,8 @@ pub fn unix_ms() -> u64 {
 impl Overrides {
     pub fn insert(&mut self, new: Override) -> Result<(), Problem> {
         let subject = new.setting.subject();
-        self.overrides.retain(|old| old.setting.subject() != subject);
+        let outlasts = |old: &Override| old.ends_unix_ms.unwrap_or(u64::MAX) > new.ends_unix_ms.unwrap_or(u64::MAX);
+        self.overrides.retain(|old| old.setting.subject() != subject || outlasts(old));
         if self.overrides.len() >= MAX_OVERRIDES {
             return Err(Problem::new(
                 format!("there are {MAX_OVERRIDES} overrides already"),
@@ -120,7 +121,9 @@ impl Overrides {
         let mut in_order: Vec<_> = self.overrides.iter().zip(&mut problems).collect();
         // The rule of a limit can be the subject of the others.
         in_order.sort_by_key(|(entry, _)| !matches!(entry.setting, Setting::Limit(_)));
-        in_order.into_iter().for_each(|(entry, problem)| *problem = entry.apply_to(&mut policy).err());
+        in_order
+            .into_iter()
+            .for_each(|(entry, problem)| *problem = entry.apply_to(&mut policy, files.rules.len()).err());
         (policy, problems)
     }
 }
@@ -138,10 +141,17 @@ impl Override {
         self.time_left().is_some_and(|left| left.is_zero())
     }
 
-    fn apply_to(&self, policy: &mut Policy) -> Result<(), Problem> {
+    /// The rules from `first_limit` on are not of the files.
+    fn apply_to(&self, policy: &mut Policy, first_limit: usize) -> Result<(), Problem> {
         match &self.setting {
             // It goes last, so that it opens no way round a rule of the files.
-            Setting::Limit(limit) => policy.push_rule(limit.rule()?)?,
+            Setting::Limit(limit) => {
+                let rule = limit.rule()?;
+                match policy.rules[first_limit..].iter_mut().find(|earlier| earlier.name == rule.name) {
+                    Some(earlier) => *earlier = rule,
+                    None => policy.push_rule(rule)?,
+                }
+            }
             Setting::Set { rule, cir, direction } => {
                 policy.set_cir(rule, direction.as_deref().map(names::way).transpose()?, parse::rate(cir)?)?;
             }

@@ -1,6 +1,10 @@
 //! Sets up the IFB devices and qdiscs that a policy needs, and restores what was there before.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use sluis_core::tables::Direction;
@@ -21,6 +25,8 @@ use crate::{
     },
     policy::{Backend, Policy},
 };
+
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Engine {
     /// Picks a back end for each link that shapes, and makes the IFB devices that ingress needs.
@@ -127,8 +133,33 @@ impl Engine {
         Ok(None)
     }
 
+    fn holds_packets_outside(&self, kept: &BTreeMap<u32, Qdisc>) -> Result<bool> {
+        for &ifindex in self.record.qdiscs.keys() {
+            let Some(root) = self.own_root(ifindex)?.map(|backend| self.root(ifindex, backend)) else { continue };
+            let holds_any = root.statistics()?.is_some_and(|statistics| statistics.packets > 0);
+            let is_leaving = holds_any
+                && match kept.get(&ifindex) {
+                    Some(Qdisc::Htb(classes)) => root
+                        .classes()?
+                        .iter()
+                        .any(|(minor, (_, queue))| queue.packets > 0 && !classes.contains_key(minor)),
+                    Some(Qdisc::Fq(_)) => false,
+                    None => true,
+                };
+            if is_leaving {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Removes every class, qdisc and IFB device of ours that is not in `kept`.
     pub(super) fn release_queues(&mut self, kept: &BTreeMap<u32, Qdisc>) -> Result<()> {
+        // What waits in them has been counted as passed.
+        let deadline = Instant::now() + DRAIN_TIMEOUT;
+        while self.holds_packets_outside(kept)? && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(10));
+        }
         for ifindex in self.record.qdiscs.keys().copied().collect::<Vec<_>>() {
             match (kept.get(&ifindex), self.own_root(ifindex)?) {
                 (Some(Qdisc::Htb(classes)), Some(Backend::Htb)) => {

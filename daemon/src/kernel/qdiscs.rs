@@ -199,8 +199,9 @@ impl Root<'_> {
     /// By minor number: the parent's, and the statistics.
     pub fn classes(self) -> io::Result<HashMap<u16, (u16, QueueStatistics)>> {
         let classes = tc::list(self.netlink, Object::Class, self.ifindex, 0)?;
-        Ok(classes
-            .iter()
+        // The queue of a leaf can have a class of its own.
+        let ours = classes.iter().filter(|class| class.position.handle >> 16 == self.handle(0) >> 16);
+        Ok(ours
             .map(|class| (class.position.handle as u16, (class.position.parent as u16, QueueStatistics::of(class))))
             .collect())
     }

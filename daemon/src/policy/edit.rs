@@ -81,8 +81,8 @@ impl Rule {
         if matches!(limit.marker, Marker::Rfc2698 { pir } if pir.tokens_per_s < cir.tokens_per_s) {
             return refuse("this rate is above the rule's `pir`");
         }
-        if self.share.ceil.is_some_and(|ceil| ceil.tokens_per_s < cir.tokens_per_s) {
-            return refuse("this rate is above its `ceil`");
+        if let Some(ceil) = self.share.ceil.filter(|ceil| ceil.tokens_per_s < cir.tokens_per_s) {
+            return Err(Problem::new("this rate is above its `ceil`", format!("give at most {}", print::rate(ceil))));
         }
         limit.cir = cir;
         Ok(())

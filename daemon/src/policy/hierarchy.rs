@@ -141,7 +141,11 @@ impl Node {
             }
         };
         // The ceiling bursts for as long as the guarantee does, within the default.
-        (own, scale(own, self.ceil_bps, self.guarantee_bps.max(1)).min(ceil.tokens_in(DEFAULT_BURST_NS)).max(own))
+        let ceil_bits =
+            scale(own, self.ceil_bps, self.guarantee_bps.max(1)).min(ceil.tokens_in(DEFAULT_BURST_NS)).max(own);
+        // A shaper's guarantee must not spill between two flights of TCP. Its ceiling keeps the pace even.
+        let between_flights = guarantee.tokens_in(SHAPING_GROUP_BURST_NS) + 4 * limit.frame_tokens(full_frame_bytes);
+        (if self.shapes { own.max(between_flights) } else { own }, ceil_bits)
     }
 }
 

@@ -91,6 +91,15 @@ impl Policy {
 
     pub fn position_of(&self, name: &str) -> Result<usize, Problem> {
         self.rules.iter().position(|rule| rule.name == name).ok_or_else(|| {
+            let is_among = |entries: &[Rule]| entries.iter().any(|entry| entry.name == name);
+            let kinds = [
+                ("group", is_among(&self.groups)),
+                ("plan", is_among(&self.plans)),
+                ("subscriber", self.subscribers.by_id(name).is_some()),
+            ];
+            if let Some((kind, _)) = kinds.into_iter().find(|(_, is_one)| *is_one) {
+                return Problem::new(format!("{name:?} is a {kind}, which this command does not take"), "name a rule");
+            }
             let similar = closest(name, self.rules.iter().map(|rule| rule.name.as_str()));
             let fix =
                 similar.map_or("`sluis status` lists the rules".to_owned(), |name| format!("did you mean {name:?}?"));

@@ -11,6 +11,9 @@ pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 type Labels<'a> = Vec<(&'static str, &'a str)>;
 
+/// A name, a help text, and how to get the value.
+type Family<From, Value> = (&'static str, &'static str, fn(&From) -> Value);
+
 #[derive(Default)]
 struct Exposition(String);
 
@@ -22,7 +25,7 @@ pub fn render(report: &Report) -> String {
         colors.map(|(color, tally)| ([labels.clone(), vec![("color", color)]].concat(), tally))
     });
     out.tallies("rule", "that a rule took, by color", by_color);
-    let tallies: [(_, _, fn(RuleCounters) -> Tally); _] = [
+    let tallies: [Family<RuleCounters, Tally>; _] = [
         ("rule_dropped", "that a rule dropped", |counters| counters.dropped),
         ("rule_spared", "that an observing rule would have dropped", |counters| counters.spared),
         ("rule_overflow", "whose key found no slot in the flow table", |counters| counters.overflow),
@@ -30,7 +33,7 @@ pub fn render(report: &Report) -> String {
         ("rule_delayed", "that waited in a shaper", |counters| counters.delayed),
     ];
     for (name, help, tally) in tallies {
-        out.tallies(name, help, counted().map(|(labels, counters)| (labels, tally(counters))));
+        out.tallies(name, help, counted().map(|(labels, counters)| (labels, tally(&counters))));
     }
     for (name, help, tally) in report.totals.iter().flat_map(|totals| {
         [
@@ -69,7 +72,7 @@ pub fn render(report: &Report) -> String {
     });
     for_rules("rule_subscribers", "The subscribers of a plan", &|rule| rule.subscribers.map(f64::from));
 
-    let of_groups: [(_, _, fn(&GroupReport) -> u64); _] = [
+    let of_groups: [Family<GroupReport, u64>; _] = [
         ("group_cir_bytes_per_second", "The committed rate", |group| group.cir_bps),
         ("group_passed_bytes_total", "Sent by all its children", |group| group.load.unwrap_or_default().passed_bits),
         ("group_borrowed_bytes_total", "Sent beyond its guarantee", |group| {

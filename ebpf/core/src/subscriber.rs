@@ -125,7 +125,7 @@ pub fn lane(tables: &impl Tables, case: &Case, departure_ns: u64) -> Option<u32>
         let lane = (start + probe).checked_rem(cohort.lanes)?;
         let word = word_of(lane)?;
         let seen = word.get();
-        if seen != 0 && (seen ^ claim) % (1 << LANE_ACCOUNT_BITS) == 0 {
+        if seen != 0 && seen & ((1 << LANE_ACCOUNT_BITS) - 1) == u64::from(case.account) {
             word.compare_and_swap(seen, seen.max(claim));
             return Some(lane);
         }

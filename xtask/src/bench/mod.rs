@@ -58,7 +58,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let words = ["bench", name.get_name()];
         let succeeded = match section {
             // Minimal kernels have neither the peers nor netem.
-            Section::Shaping => Machine::prepare(Kernel::Linux6_12)?.run(&this, &words, &sluis, Clock::Counted)?,
+            Section::Shaping => Machine::prepare(Kernel::Linux6_12)?.run(&this, &words, &[], &sluis, Clock::Counted)?,
             _ => root::isolated(&this, &sluis).args(words).status()?.success(),
         };
         ensure!(succeeded, "the section {} failed", name.get_name());

@@ -23,7 +23,7 @@ use crate::{
 };
 
 const EXIT_MARK: &str = "guest exit status: ";
-const TIMEOUT: &str = "60m";
+const TIMEOUT: &str = "3h";
 
 #[derive(Clone, Copy)]
 pub enum Clock {
@@ -45,8 +45,16 @@ impl Machine {
         Ok(Self { emulator: debian::emulator(&cache)?, kernel: debian::kernel(&cache, kernel)? })
     }
 
-    /// Shows the program's output as it comes, and tells whether it succeeded.
-    pub fn run(&self, program: &Path, arguments: &[&str], sluis: &Path, clock: Clock) -> Result<bool> {
+    /// Shows the program's output as it comes, and tells whether it succeeded. `switches` are
+    /// variables to set to 1.
+    pub fn run(
+        &self,
+        program: &Path,
+        arguments: &[&str],
+        switches: &[&str],
+        sluis: &Path,
+        clock: Clock,
+    ) -> Result<bool> {
         let folder = tempfile::tempdir()?;
         // Copies, so that a build on the host meanwhile does not pull them from under the guest.
         let copies = [(program, "program"), (sluis, "sluis")].map(|(path, name)| {
@@ -55,11 +63,9 @@ impl Machine {
         });
         let [program, sluis] = copies;
         let (program, sluis) = (program?, sluis?);
-        let variables = [
-            format!("PATH={}", search_path()),
-            format!("{BINARY_VARIABLE}={}", sluis.display()),
-            format!("{EMULATED_VARIABLE}=1"),
-        ];
+        let variables = [format!("PATH={}", search_path()), format!("{BINARY_VARIABLE}={}", sluis.display())];
+        let switches = switches.iter().chain([&EMULATED_VARIABLE]).map(|name| format!("{name}=1"));
+        let variables: Vec<_> = variables.into_iter().chain(switches).collect();
         let program = program.display().to_string();
         let words = variables.iter().chain([&program]).map(String::as_str).chain(arguments.iter().copied());
         let initramfs = self.write_initramfs(folder.path(), &words.map(quoted).collect::<Vec<_>>().join(" "))?;

@@ -197,7 +197,10 @@ fn read_row<'r>(
         let fix = "give the plan `down` and `up` in bits a second, or leave the group out";
         return refuse(
             group,
-            "a group is shared in proportion to plan, and this plan lacks a bit rate".to_owned(),
+            format!(
+                "a group is shared by plan in each direction, and plan {:?} lacks a bit rate in one",
+                cell(record, header.plan)
+            ),
             fix,
         );
     }

@@ -32,8 +32,8 @@ const UNLIMITED_BPS: u64 = 8_000_000_000_000;
 /// The lowest rate that HTB takes. A class at this rate lives on what it borrows.
 const BORROWING_BPS: u64 = 8;
 const LARGEST_AGGREGATE_BYTES: u64 = 512 << 10;
-/// How many subscribers can wait at once, over all cohorts.
-const LANES_IN_ALL: u32 = 4096;
+/// How many subscribers can wait at once, over all cohorts. Each lane takes the kernel half a millisecond to make.
+const LANES_IN_ALL: u32 = 2048;
 /// A cohort gets this many while there are enough to go round.
 const USUAL_LANES: u32 = 64;
 /// The lightest child of a tree sends a frame in each turn, or what the tree sends in this time.

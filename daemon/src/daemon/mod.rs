@@ -27,7 +27,10 @@ use self::reload::ApplyRequest;
 use crate::{
     control::server,
     engine::Engine,
-    kernel::{events::Events, system::require_privilege},
+    kernel::{
+        events::Events,
+        system::{require_privilege, use_one_heap},
+    },
     state_dir::{StateDir, remove_if_present},
     units::print::{self, printable},
 };
@@ -59,6 +62,7 @@ impl Handle {
 
 pub async fn run(state_dir: &StateDir, files: Files) -> Result<()> {
     require_privilege()?;
+    use_one_heap();
     umask(Mode::RWXG | Mode::RWXO);
     let lock = state_dir.try_lock()?.with_context(|| {
         format!(

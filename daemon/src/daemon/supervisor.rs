@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     engine::{Engine, Running, Strictness},
+    kernel::system::release_free_memory,
     policy::Policy,
     problem::Problem,
     report::{OverrideReport, Report},
@@ -40,6 +41,8 @@ pub struct Supervisor {
     awaited: Awaited,
     /// Of the last attempt to enforce, if it failed or left an interface at fault.
     unfinished_at: Option<Instant>,
+    /// Since the last tick.
+    has_changed: bool,
 }
 
 /// A policy as its files gave it.
@@ -78,6 +81,7 @@ impl Supervisor {
             rates: Rates::default(),
             awaited: Awaited::default(),
             unfinished_at: None,
+            has_changed: false,
         };
         if let Err(error) = supervisor.enforce(files, overrides, Strictness::Strict) {
             if !has_adopted {
@@ -92,6 +96,7 @@ impl Supervisor {
     /// The one way by which anything changes. On failure nothing has.
     pub(super) fn enforce(&mut self, files: Files, overrides: Overrides, strictness: Strictness) -> Result<()> {
         let (policy, idle_reasons) = overrides.apply_to(&files.policy);
+        self.has_changed = true;
         let listener = self.metrics.prepare(policy.metrics)?;
         self.engine.enforce(Arc::new(policy), strictness)?;
         self.metrics.switch_to(listener);
@@ -204,7 +209,10 @@ impl Supervisor {
         } else if self.engine.has_lost_link()? {
             self.reconcile()?;
         }
-        self.engine.ready_spare()?;
+        if std::mem::take(&mut self.has_changed) {
+            self.engine.ready_spare()?;
+            release_free_memory();
+        }
         self.engine.follow_htb(|rule| self.rates.per_second(rule, |counters| counters.delayed.packets) > 0)
     }
 

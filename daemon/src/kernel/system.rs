@@ -27,6 +27,17 @@ pub fn random_seeds() -> io::Result<Seeds> {
     Ok(Seeds(seeds.0.map(|pair| pair.map(|factor| factor | 1))))
 }
 
+/// A reload needs much memory for a moment, on whichever thread runs it. glibc would keep that much for each thread.
+pub fn use_one_heap() {
+    // SAFETY: this only sets a parameter of the allocator, under its own lock.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
+pub fn release_free_memory() {
+    // SAFETY: it touches only memory that is free, under the allocator's own lock.
+    unsafe { libc::malloc_trim(0) };
+}
+
 pub fn require_privilege() -> Result<()> {
     let needed = CapabilitySet::NET_ADMIN | CapabilitySet::SYS_ADMIN;
     ensure!(

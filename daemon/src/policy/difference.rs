@@ -86,9 +86,9 @@ fn describe_group(group: &Rule) -> Vec<String> {
 fn subscriber_changes(old: &Policy, new: &Policy) -> Vec<Change> {
     const MAX_LISTED: usize = 100;
     let [mut olds, mut news] = [old, new].map(|policy| policy.subscribers.list.iter().peekable());
-    let terms = |policy: &'_ Policy, one: &Subscriber| {
-        (policy.plan_name(one).to_owned(), one.group.map(|group| policy.groups[group as usize].name.clone()))
-    };
+    fn terms<'p>(policy: &'p Policy, one: &Subscriber) -> (&'p str, Option<&'p str>) {
+        (policy.plan_name(one), one.group.map(|group| policy.groups[group as usize].name.as_str()))
+    }
     let (mut listed, mut count) = ([Vec::new(), Vec::new()], 0);
     while let Some(id) = [olds.peek(), news.peek()].into_iter().flatten().map(|one| &*one.id).min() {
         let pair = [olds.next_if(|one| *one.id == *id), news.next_if(|one| *one.id == *id)];

@@ -60,7 +60,12 @@ impl Subscribers {
 
     /// How many of them `next` no longer has.
     pub fn missing_from(&self, next: &Self) -> usize {
-        self.list.iter().filter(|subscriber| next.by_id(&subscriber.id).is_none()).count()
+        let mut ids = next.list.iter().map(|subscriber| &subscriber.id).peekable();
+        let is_missing = |subscriber: &&Subscriber| {
+            while ids.next_if(|id| **id < subscriber.id).is_some() {}
+            ids.peek() != Some(&&subscriber.id)
+        };
+        self.list.iter().filter(is_missing).count()
     }
 }
 

@@ -21,7 +21,7 @@ const GROUPS: u32 = 20;
 pub fn run() {
     let headings = ["", "In force after", "Peak memory", "A change to one", "Lost by another"];
     let table = Table::start("Subscribers, on two plans and in 20 groups", 18, headings);
-    for (exceed, count) in ["drop", "shape"].into_iter().flat_map(|exceed| [(exceed, 100_000), (exceed, 1_000_000)]) {
+    for (exceed, count) in [100_000, 1_000_000].into_iter().flat_map(|count| [("drop", count), ("shape", count)]) {
         let network = Network::routed();
         let mut sluis = Instance::new(&network.enforcer("egress").namespace);
         sluis.write("subscribers.csv", &file(count, "small"));
@@ -31,7 +31,7 @@ pub fn run() {
 
         let mut times_s = Vec::new();
         let [bystander] = udp::send_while(&network, [Flow::throughout(1, 5 * MBIT)], || {
-            for plan in ["large", "small", "large", "small", "large"] {
+            for plan in ["large", "small", "large"] {
                 sluis.write("subscribers.csv", &file(count, plan));
                 thread::sleep(Duration::from_millis(1500));
                 let start = Instant::now();

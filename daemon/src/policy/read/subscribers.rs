@@ -15,6 +15,7 @@ use crate::{
     policy::{
         Rule,
         diagnostics::MAX_SHOWN,
+        matching::address_value,
         subscribers::{MAX_PREFIXES, MAX_SUBSCRIBERS, Subscriber, Subscribers},
     },
     problem::{Problem, closest},
@@ -64,7 +65,9 @@ pub fn read_subscribers(file: &Value, folder: &Path, plans: &[Rule], groups: &[R
     let numbered =
         list.iter().zip(0..).flat_map(|(one, number)| one.addresses.iter().map(move |&prefix| (prefix, number)));
     let mut prefixes: Vec<(IpNet, u32)> = numbered.collect();
-    prefixes.sort_unstable();
+    // The order of `IpNet` itself, but far quicker to compare.
+    prefixes
+        .sort_by_cached_key(|(prefix, _)| (prefix.addr().is_ipv6(), address_value(prefix.addr()), prefix.prefix_len()));
 
     let row = |number: u32| first_line(&source.text, starts[number as usize] as usize);
     let same_ids = (1..list.len() as u32).filter(|&next| list[next as usize - 1].id == list[next as usize].id);
@@ -177,7 +180,7 @@ fn read_row<'r>(
     if filled == 0 || (cell(record, 0).starts_with('#') && (is_ragged || filled == 1)) {
         return Ok(None);
     }
-    if record.as_slice().contains(['\n', '\r']) && raw.matches('"').count() % 2 == 1 {
+    if raw.contains('"') && record.as_slice().contains(['\n', '\r']) && raw.matches('"').count() % 2 == 1 {
         return refuse(
             "\"",
             "this quote is never closed, and swallows the rows below".to_owned(),

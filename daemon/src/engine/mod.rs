@@ -8,6 +8,7 @@ pub mod ledger;
 mod placement;
 mod queues;
 mod record;
+mod renewal;
 mod spare;
 mod switch;
 

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use sluis_core::tables::Direction;
 
-use super::{Engine, Running, record::OwnedQdisc};
+use super::{Engine, Running, record::OwnedQdisc, renewal::renew_slowed_keys};
 use crate::{
     compile::{
         queues::{Qdisc, Site, Sites},
@@ -112,6 +112,9 @@ impl Engine {
             Qdisc::Htb(classes) => {
                 if ours != Some(backend) {
                     root.add_htb()?;
+                }
+                if let Some(Qdisc::Htb(current)) = current {
+                    renew_slowed_keys(root, current, classes)?;
                 }
                 let is_there = |minor: &u16| matches!(current, Some(Qdisc::Htb(current)) if current.get(minor) == classes.get(minor));
                 let missing = classes.keys().copied().filter(|minor| !is_there(minor));

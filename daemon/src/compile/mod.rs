@@ -140,7 +140,8 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
         row_words: index.row_words,
         screen_height: screen.height,
         screen_chain_length: screen.chain_length,
-        link_height: link_tree.height,
+        // The same with no interface as with a few, so that one that appears needs no new program.
+        link_height: link_tree.height.max(2),
         key_words: rules.iter().fold(0, |words, rule| words | rule.keying.used_words()),
         has_three_color_rules: rules.iter().any(|rule| rule.algorithm != Algorithm::TwoColor),
         has_totals: rules.iter().any(|rule| rule.has_total),

@@ -32,6 +32,10 @@ impl Awaited {
         self.0 = missing.into_iter().map(entry).collect();
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn report(&self) -> Vec<AwaitedReport> {
         let report = |(interface, (since, hint)): (&String, &(Instant, Option<String>))| AwaitedReport {
             interface: interface.clone(),

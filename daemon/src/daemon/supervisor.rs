@@ -83,7 +83,11 @@ impl Supervisor {
             unfinished_at: None,
             has_changed: false,
         };
-        if let Err(error) = supervisor.enforce(files, overrides, Strictness::Strict) {
+        let started = supervisor.enforce(files, overrides, Strictness::Strict);
+        // An interface may be about to appear, and a kernel that refuses the programs should say so now.
+        let readied = started
+            .and_then(|()| if supervisor.awaited.is_empty() { Ok(()) } else { supervisor.engine.ready_spare(true) });
+        if let Err(error) = readied {
             if !has_adopted {
                 Engine::remove_all(state_dir, lock)?;
             }
@@ -210,7 +214,7 @@ impl Supervisor {
             self.reconcile()?;
         }
         if std::mem::take(&mut self.has_changed) {
-            self.engine.ready_spare()?;
+            self.engine.ready_spare(!self.awaited.is_empty())?;
             release_free_memory();
         }
         self.engine.follow_htb(|rule| self.rates.per_second(rule, |counters| counters.delayed.packets) > 0)

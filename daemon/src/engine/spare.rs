@@ -1,11 +1,15 @@
 //! A second copy of the running programs, on no hook and ready for the next policy.
 
 use anyhow::Result;
+use sluis_core::tables::Direction;
 
 use super::Engine;
 use crate::{
     compile::Compiled,
-    kernel::datapath::{DataPath, Form},
+    kernel::{
+        datapath::{DataPath, Form, ProgramKind},
+        hooks::HookKind,
+    },
 };
 
 pub struct Spare {
@@ -16,13 +20,23 @@ pub struct Spare {
 
 impl Engine {
     /// For when there is nothing else to do.
-    pub fn ready_spare(&mut self) -> Result<()> {
+    pub fn ready_spare(&mut self, awaits_interface: bool) -> Result<()> {
         let Some(running) = &self.running else { return Ok(()) };
         let mut datapath = match self.spare.take().filter(|spare| spare.datapath.form == running.datapath.form) {
             Some(spare) => spare.into_idle()?,
             None => DataPath::blank(running.datapath.form, Some(&self.pins))?,
         };
-        running.hooks.values().try_for_each(|duty| datapath.load(duty.program))?;
+        let for_awaited =
+            running.policy.traffic_entries().filter(|_| awaits_interface).map(|rule| match rule.direction {
+                Direction::Egress => ProgramKind::TcEgress,
+                Direction::Ingress if rule.holds_packets() && self.tc_kind == HookKind::Clsact => {
+                    ProgramKind::TcIngressMirred
+                }
+                Direction::Ingress => ProgramKind::TcIngress,
+            });
+        let mut programs: Vec<_> = running.hooks.values().map(|duty| duty.program).chain(for_awaited).collect();
+        programs.dedup();
+        programs.into_iter().try_for_each(|program| datapath.load(program))?;
         self.spare = Some(Spare { datapath, is_in_use: false });
         Ok(())
     }

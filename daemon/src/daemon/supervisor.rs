@@ -84,9 +84,8 @@ impl Supervisor {
             has_changed: false,
         };
         let started = supervisor.enforce(files, overrides, Strictness::Strict);
-        // An interface may be about to appear, and a kernel that refuses the programs should say so now.
-        let readied = started
-            .and_then(|()| if supervisor.awaited.is_empty() { Ok(()) } else { supervisor.engine.ready_spare(true) });
+        // A change or an awaited interface may come at once, and must not wait for the verifier.
+        let readied = started.and_then(|()| supervisor.engine.ready_spare(!supervisor.awaited.is_empty()));
         if let Err(error) = readied {
             if !has_adopted {
                 Engine::remove_all(state_dir, lock)?;

@@ -9,6 +9,7 @@ mod keys;
 mod races;
 mod rates;
 mod screen;
+mod senders;
 mod shaping;
 mod subscribers;
 mod twin;

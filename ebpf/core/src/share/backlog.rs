@@ -47,8 +47,6 @@ pub struct Dues {
     guaranteed: i64,
     /// What it asks to borrow now, and then what it got.
     borrowed: i64,
-    /// The most that a draw may ask to find in a bucket.
-    most_needed: i64,
 }
 
 /// Puts the packet in its child's queue. [`stay`] or [`leave`] follows.
@@ -56,9 +54,9 @@ pub struct Dues {
 pub(crate) fn join(tables: &impl Tables, case: &mut Case) {
     let mut dues = Dues::default();
     tables.find_dues(case, &mut dues);
-    let most_needed = dues.most_needed;
     for (tokens, terms) in [(&mut dues.guaranteed, Terms::Guaranteed), (&mut dues.borrowed, Terms::IfSpare)] {
-        let cost = Cost { needed: most_needed.min(*tokens), charged: *tokens };
+        // It may leave a debt. If it had to fit, a child with small packets would always come first.
+        let cost = Cost { needed: 0, charged: *tokens };
         if *tokens <= 0 || !tables.draw(case, &Request { cost, terms }) {
             *tokens = 0;
         }
@@ -69,18 +67,13 @@ pub(crate) fn join(tables: &impl Tables, case: &mut Case) {
 #[inline(always)]
 pub fn dues(tables: &impl Tables, case: &Case) -> Option<Dues> {
     let rule = tables.rule(case.rule_index)?;
-    let (group, member) = (tables.rule(case.seat(tables, rule).parent)?, case.member(tables, rule)?);
+    let member = case.member(tables, rule)?;
     let debt = -rule.profiles.guarantee.at(case.now_ns).level(&member.guarantee).min(0);
     // In small steps while packets keep coming, so that the pace changes smoothly.
     let silent_ns = case.now_ns.saturating_sub(member.backlog.seen_ns.get());
     let overdue = debt - leaked(debt as u64, silent_ns, window_log2_ns(rule)) as i64;
     let step = 2 * case.size.cost(rule.unit, rule.overhead_bytes).charged;
-    Some(Dues {
-        debt,
-        guaranteed: member.backlog.unsettled.get() as i64 - debt,
-        borrowed: debt.min(step + overdue),
-        most_needed: step.min(group.profiles.committed.burst_tokens as i64 >> 2),
-    })
+    Some(Dues { debt, guaranteed: member.backlog.unsettled.get() as i64 - debt, borrowed: debt.min(step + overdue) })
 }
 
 /// The pace is measured over half the window of the shaper.

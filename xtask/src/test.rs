@@ -49,12 +49,15 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             .iter()
             .map(|machine| scope.spawn(|| run_on(Some(machine), &executables, &sluis, arguments)))
             .collect();
-        runs.into_iter().try_for_each(|run| run.join().unwrap_or_else(|cause| std::panic::resume_unwind(cause)))
+        let outcomes = runs.into_iter().map(|run| run.join().unwrap_or_else(|cause| std::panic::resume_unwind(cause)));
+        let failures: Vec<_> = outcomes.filter_map(Result::err).map(|error| format!("{error:#}")).collect();
+        ensure!(failures.is_empty(), "{}", failures.join("\n"));
+        Ok(())
     })
 }
 
 fn run_on(machine: Option<&Machine>, executables: &[Executable], sluis: &Path, arguments: &Arguments) -> Result<()> {
-    let mut failed = Vec::new();
+    let (mut failed, mut causes) = (Vec::new(), Vec::new());
     for Executable { name, path, .. } in executables.iter().filter(|executable| executable.is_test) {
         let needs_kernel = ["datapath", "wire"].contains(&name.as_str());
         let mut options: Vec<&str> =
@@ -73,7 +76,11 @@ fn run_on(machine: Option<&Machine>, executables: &[Executable], sluis: &Path, a
                 let left_out = if is_wire && is_abridged { left_out(path)? } else { Vec::new() };
                 options.extend(left_out.iter().flat_map(|test| ["--skip", test]));
                 let variables = Vec::from_iter(is_abridged.then_some(ABRIDGED_VARIABLE));
-                machine.run(path, &options, &variables, sluis, if is_wire { Clock::Counted } else { Clock::Real })?
+                let clock = if is_wire { Clock::Counted } else { Clock::Real };
+                machine
+                    .run(path, &options, &variables, sluis, clock)
+                    .map_err(|error| causes.push(format!("\n{error:#}")))
+                    .is_ok()
             }
             None if name == "wire" => {
                 steal::run_each(|| root::isolated(path, sluis), &arguments.filters, arguments.verbose)?
@@ -97,7 +104,7 @@ fn run_on(machine: Option<&Machine>, executables: &[Executable], sluis: &Path, a
             "NOT RUN here: the ignored tests, which need a stock kernel. `cargo xtask test --kernel 6.12` runs them."
         ),
     }
-    ensure!(failed.is_empty(), "tests failed in: {}", failed.join(", "));
+    ensure!(failed.is_empty(), "tests failed in: {}{}", failed.join(", "), causes.concat());
     Ok(())
 }
 

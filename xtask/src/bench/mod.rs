@@ -56,12 +56,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     for &section in sections {
         let name = section.to_possible_value().context("the section has no name")?;
         let words = ["bench", name.get_name()];
-        let succeeded = match section {
+        match section {
             // Minimal kernels have neither the peers nor netem.
             Section::Shaping => Machine::prepare(Kernel::Linux6_12)?.run(&this, &words, &[], &sluis, Clock::Counted)?,
-            _ => root::isolated(&this, &sluis).args(words).status()?.success(),
-        };
-        ensure!(succeeded, "the section {} failed", name.get_name());
+            _ => ensure!(root::isolated(&this, &sluis).args(words).status()?.success(), "{} failed", name.get_name()),
+        }
     }
     Ok(())
 }

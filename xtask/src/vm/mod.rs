@@ -12,7 +12,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use sluis_lab::{EMULATED_VARIABLE, daemon::BINARY_VARIABLE};
 
 pub use self::debian::Kernel;
@@ -45,16 +45,9 @@ impl Machine {
         Ok(Self { emulator: debian::emulator(&cache)?, kernel: debian::kernel(&cache, kernel)? })
     }
 
-    /// Shows the program's output as it comes, and tells whether it succeeded. `switches` are
-    /// variables to set to 1.
-    pub fn run(
-        &self,
-        program: &Path,
-        arguments: &[&str],
-        switches: &[&str],
-        sluis: &Path,
-        clock: Clock,
-    ) -> Result<bool> {
+    /// Shows the program's output as it comes. If it fails, the error repeats its panics. `switches`
+    /// are variables to set to 1.
+    pub fn run(&self, program: &Path, arguments: &[&str], switches: &[&str], sluis: &Path, clock: Clock) -> Result<()> {
         let folder = tempfile::tempdir()?;
         // Copies, so that a build on the host meanwhile does not pull them from under the guest.
         let copies = [(program, "program"), (sluis, "sluis")].map(|(path, name)| {
@@ -76,9 +69,12 @@ impl Machine {
             .stdout(Stdio::piped())
             .spawn()
             .context("cannot start QEMU")?;
-        let mut exit_status = None;
+        let (mut exit_status, mut panics, mut is_in_panic) = (None, String::new(), false);
         for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
             let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
+            if std::mem::replace(&mut is_in_panic, line.contains(" panicked at ")) || is_in_panic {
+                panics += &format!("\n  {line}");
+            }
             match line.strip_prefix(EXIT_MARK) {
                 Some(status) => exit_status = Some(status.to_owned()),
                 None if line.starts_with("test result") || line.is_empty() => println!("{line}"),
@@ -86,7 +82,10 @@ impl Machine {
             }
         }
         qemu.wait()?;
-        Ok(exit_status.context("the guest crashed or timed out")? == "0")
+        let series = &self.kernel.series;
+        let exit_status = exit_status.with_context(|| format!("Linux {series} crashed or timed out"))?;
+        ensure!(exit_status == "0", "failed on Linux {series}:{panics}");
+        Ok(())
     }
 
     fn write_initramfs(&self, folder: &Path, command: &str) -> Result<PathBuf> {

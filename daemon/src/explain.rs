@@ -225,7 +225,7 @@ impl Frame for Described {
         None
     }
 
-    fn write(&mut self, _offset: u32, _bytes: [u8; 2]) -> bool {
+    fn write<const N: usize>(&mut self, _offset: u32, _bytes: [u8; N]) -> bool {
         false
     }
 }

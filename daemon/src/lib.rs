@@ -6,6 +6,7 @@
 pub mod cli;
 pub mod compile;
 mod control;
+pub mod controllers;
 mod daemon;
 mod doctor;
 mod engine;

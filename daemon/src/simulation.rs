@@ -12,6 +12,7 @@ use sluis_core::{
     fragments::FRAGMENT_SLOTS,
     frame::{Frame, Segmentation},
     hash::{Seeds, mix},
+    reset,
     shape::flow::{FlowEntry, QUEUED_FLOW_SLOTS},
     subscriber::{self, Account, Cohort},
     tables::{Anchors, Direction, Layout, Link, Rule, RuleState, Tables},
@@ -114,8 +115,8 @@ impl Simulation {
 }
 
 impl Tables for Simulation {
-    fn layout(&self) -> &Layout {
-        &self.compiled.layout
+    fn layout(&self) -> Layout {
+        self.compiled.layout
     }
 
     fn anchors(&self) -> &Anchors {
@@ -175,8 +176,9 @@ impl Tables for Simulation {
         self.now_ns.get()
     }
 
-    fn classify(&self, case: &Case) -> Option<u32> {
-        classify(self, case).inspect(|&position| self.taken.set(Some(Case { rule_index: position, ..*case })))
+    fn classify(&self, link: &Link, case: &Case) -> Option<u32> {
+        classify(self, link, &case.packet)
+            .inspect(|&position| self.taken.set(Some(Case { rule_index: position, ..*case })))
     }
 
     fn find_subscriber(&self, case: &mut Case, direction: Direction) -> bool {
@@ -215,9 +217,13 @@ impl Frame for HostFrame {
         self.bytes.get(offset as usize..)?.first_chunk().copied()
     }
 
-    fn write(&mut self, offset: u32, bytes: [u8; 2]) -> bool {
+    fn write<const N: usize>(&mut self, offset: u32, bytes: [u8; N]) -> bool {
         let target = self.bytes.get_mut(offset as usize..).and_then(<[u8]>::first_chunk_mut);
         target.map(|target| *target = bytes).is_some()
+    }
+
+    fn reset_connection(&mut self, case: &Case, _direction: Direction) {
+        reset::rewrite(self, &case.packet, case.packet.ip_offset > 0);
     }
 
     fn offloaded_tag(&self) -> Option<u16> {

@@ -204,7 +204,8 @@ fn the_verifier_accepts_a_policy_that_uses_everything() {
     let group = |level: u8| format!("[[group]]\nname = 'g{level}'\ncir = '1gbit'\nparent = 'g{}'\n", level - 1);
     let tables = format!(
         "[[group]]\nname = 'g0'\ncir = '1gbit'\n{}[subscribers]\nfile = {:?}\ninterface = 'lo'\n\
-         [plan.p]\ndown = {{ cir = '1mbit', exceed = 'shape' }}\nup = {{ cir = '1mbit' }}",
+         [plan.p]\ndown = {{ cir = '1mbit', exceed = 'shape' }}\nup = {{ cir = '1mbit' }}\n\
+         [cluster]\nredis = 'redis://127.0.0.1'\n[breaker.b]\nprobe = 'tcp://b:1'",
         [1, 2, 3].map(group).concat(),
         file.path()
     );
@@ -218,7 +219,9 @@ fn the_verifier_accepts_a_policy_that_uses_everything() {
     ];
     rules.push("cir = '1mbit'; pir = '2mbit'; exceed = 'ecn'; color-aware = true; per = ['flow', 'mark', 'vlan']; total = '9mbit'".into());
     rules.push("cir = '1mbit'; exceed = 'shape'; per = 'src'; total = '9mbit'; parent = 'g3'; enabled = false".into());
+    rules.push("cir = '1mbit'; per = 'src'; scope = 'cluster'; breaker = 'b'; fallback = 'reject'".into());
     let mut policy = Twin::policy(ProgramKind::TcIngress, &tables, &rules);
+    policy.probe_priority = 1 << 31;
     let screened =
         |(prefix, ends_ns): (&str, u64)| ScreenedPrefix { prefix: prefix.parse().unwrap(), blocks: true, ends_ns };
     policy.screened = [("10.0.0.0/8", 9), ("10.0.0.1/32", 8), ("fd00::1/128", 7)].map(screened).into();

@@ -3,9 +3,11 @@
 
 mod actions;
 mod classifier;
+mod controls;
 mod groups;
 mod headers;
 mod keys;
+mod leases;
 mod races;
 mod rates;
 mod screen;

@@ -40,6 +40,13 @@ impl Ip {
         Self(bytes).mended()
     }
 
+    /// With sequence number 1, and a valid checksum.
+    pub fn syn(src: &str, dst: &str, src_port: u16, dst_port: u16, payload: &[u8]) -> Self {
+        let mut bytes = Vec::new();
+        builder(src, dst).tcp(src_port, dst_port, 1, 1024).syn().write(&mut bytes, payload).unwrap();
+        Self(bytes)
+    }
+
     pub fn other(src: &str, dst: &str, protocol: u8, payload: &[u8]) -> Self {
         let mut bytes = Vec::new();
         builder(src, dst).write(&mut bytes, protocol.into(), payload).unwrap();

@@ -10,6 +10,7 @@ pub mod load;
 pub mod namespace;
 pub mod process;
 pub mod raw;
+pub mod redis;
 pub mod tcp;
 pub mod terminal;
 pub mod topology;

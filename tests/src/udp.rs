@@ -26,6 +26,8 @@ pub struct Flow {
     pub ipv6: bool,
     /// One of the sender's addresses.
     pub source: Option<IpAddr>,
+    /// From the start of all the flows to its own.
+    pub delay: Duration,
     /// How long the receiver waits for stragglers.
     pub linger: Duration,
     /// It ends with the work of [`send_while`], if that comes before `count`.
@@ -46,6 +48,7 @@ impl Flow {
             count,
             ipv6: false,
             source: None,
+            delay: Duration::ZERO,
             linger: Duration::from_millis(100),
             ends_with_work: false,
         }
@@ -170,7 +173,7 @@ fn transmit(socket: &UdpSocket, flow: &Flow, start: Instant, work_is_done: &Atom
     let mut payload = vec![0; flow.payload_bytes()];
     let send_one = |sequence: u64| {
         let due = Duration::from_secs_f64((sequence * flow.frame_bytes as u64 * 8) as f64 / flow.rate_bps as f64);
-        thread::sleep(due.saturating_sub(start.elapsed()));
+        thread::sleep((flow.delay + due).saturating_sub(start.elapsed()));
         let now = start.elapsed();
         payload[..16].copy_from_slice(&(u128::from(sequence) << 64 | now.as_nanos()).to_be_bytes());
         // A packet that cannot be sent is a packet that does not arrive.

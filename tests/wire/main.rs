@@ -3,6 +3,7 @@
 //! An ignored test needs a kernel feature that minimal kernels lack. `cargo xtask test --kernel`
 //! runs those too.
 
+mod cluster;
 mod following;
 mod frames;
 mod groups;
@@ -11,9 +12,11 @@ mod lifecycle;
 mod neighbours;
 mod overrides;
 mod qdiscs;
+mod reacting;
 mod reload;
 mod restart;
 mod shaping;
+mod stores;
 mod subscribers;
 mod support;
 mod tcp;

@@ -18,7 +18,8 @@ use crate::{
 
 /// Debian keeps `tc` and its like off a user's path.
 pub fn search_path() -> String {
-    format!("{}:/usr/sbin:/sbin:{}/usr/bin", env::var("PATH").unwrap_or_default(), tools::promtool_folder().display())
+    let unpacked = tools::UNPACKED.map(|name| format!(":{}/usr/bin", tools::unpacked_folder(name).display()));
+    format!("{}:/usr/sbin:/sbin{}", env::var("PATH").unwrap_or_default(), unpacked.concat())
 }
 
 /// `env` as root, to be given variables and then a command.

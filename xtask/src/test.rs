@@ -15,8 +15,15 @@ use crate::{
 pub const NATIVE_ONLY: &str = "native_";
 
 /// These run natively, and use nothing that differs between kernels.
-const LEFT_OUT_UNLESS_THOROUGH: &[&str] =
-    &["overrides::", "insight::", "twice_cir_delivers_bc_plus_cir_times_t_at_10", "a_kill_at_any_moment"];
+const LEFT_OUT_UNLESS_THOROUGH: &[&str] = &[
+    "overrides::",
+    "cluster::",
+    "stores::",
+    "reacting::a_b",
+    "insight::",
+    "twice_cir_delivers_bc_plus_cir_times_t_at_10",
+    "a_kill_at_any_moment",
+];
 /// Of these, only the tests that cannot run natively.
 const ONLY_IGNORED_UNLESS_THOROUGH: &[&str] = &["shaping::", "groups::", "subscribers::"];
 
@@ -38,7 +45,8 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let executables = build::with_tests()?;
     let sluis = build::sluis_among(&executables)?;
-    tools::install_missing(&[tools::IP, tools::IPERF3, tools::PING, tools::TMUX])?;
+    tools::install_missing(&[tools::IP, tools::IPERF3, tools::PING, tools::TMUX, tools::OPENSSL])?;
+    tools::provide_redis()?;
     tools::provide_promtool()?;
     if arguments.kernel.is_empty() {
         return run_on(None, &executables, &sluis, arguments);

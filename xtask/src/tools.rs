@@ -27,6 +27,9 @@ pub const PING: Tool = tool("ping", "iputils-ping", "iputils");
 pub const TMUX: Tool = tool("tmux", "tmux", "tmux");
 pub const NFT: Tool = tool("nft", "nftables", "nftables");
 pub const IPTABLES: Tool = tool("iptables-legacy", "iptables", "iptables-legacy");
+pub const OPENSSL: Tool = tool("openssl", "openssl", "openssl");
+/// It brings the libraries of the server.
+const REDIS_CLI: Tool = tool("redis-cli", "redis-tools", "redis");
 pub const KMOD: Tool = tool("depmod", "kmod", "kmod");
 pub const XZ: Tool = tool("xz", "xz-utils", "xz");
 
@@ -51,11 +54,23 @@ pub fn install_missing(tools: &[Tool]) -> Result<()> {
     installed.with_context(|| format!("install {programs} by hand, and run this again"))
 }
 
-pub fn promtool_folder() -> PathBuf {
-    repository().join("target/promtool")
+/// Those of packages that would start a server if they were installed.
+pub const UNPACKED: [&str; 2] = ["promtool", "redis"];
+
+pub fn unpacked_folder(name: &str) -> PathBuf {
+    repository().join("target").join(name)
 }
 
-/// Only unpacked: installing Debian's `prometheus` would start a server.
+pub fn provide_redis() -> Result<()> {
+    install_missing(&[REDIS_CLI])?;
+    if !is_installed("redis-server") {
+        let packages = || Ok(["redis-server", "redis-tools"].map(str::to_owned).into());
+        unpack::unpack_once(&unpacked_folder("redis"), packages, |_| Ok(()))
+            .context("put redis-server on the path, and run this again")?;
+    }
+    Ok(())
+}
+
 pub fn provide_promtool() -> Result<()> {
     if !is_installed("promtool") {
         // It became a package of its own in Debian 13.
@@ -63,7 +78,7 @@ pub fn provide_promtool() -> Result<()> {
             unpack::output(unpack::tool("apt-cache").args(["show", package])).is_ok_and(|text| !text.is_empty())
         };
         let package = || Ok(vec![Some("promtool").filter(is_offered).unwrap_or("prometheus").to_owned()]);
-        unpack::unpack_once(&promtool_folder(), package, |_| Ok(()))
+        unpack::unpack_once(&unpacked_folder("promtool"), package, |_| Ok(()))
             .context("put promtool on the path, and run this again")?;
     }
     Ok(())

@@ -101,6 +101,23 @@ pub enum Command {
         #[arg(long, group = "which")]
         all: bool,
     },
+    /// List the keys that are banned for exceeding
+    Bans,
+    /// Lift a ban
+    #[command(group(ArgGroup::new("which").required(true)))]
+    Unban {
+        /// A key as `sluis bans` lists it, or an address or a prefix
+        #[arg(group = "which")]
+        key: Option<String>,
+        /// Lift every ban
+        #[arg(long, group = "which")]
+        all: bool,
+        /// Only in this rule
+        #[arg(long)]
+        rule: Option<String>,
+    },
+    /// Stop keeping a share of the cluster's rates for a node that is gone for good
+    Forget { node: String },
     /// Show what this kernel and these interfaces support, and who else is attached
     Doctor,
     /// Stop the daemon, if one runs, and remove every limit

@@ -19,7 +19,10 @@ use serde_json::{Value, json};
 
 use self::arguments::{AddressOverride, ApplyArguments, Arguments, Command, ReplayArguments, RuleOverride, Term};
 use crate::{
-    control::{FlowsRequest, OverrideRequest, OverridesChanged, SubscriberRequest, UnsetRequest, client},
+    control::{
+        FlowsRequest, ForgetRequest, OverrideRequest, OverridesChanged, SubscriberRequest, UnbanRequest, UnsetRequest,
+        client,
+    },
     daemon::{
         self, Files, Origin,
         overrides::Setting,
@@ -33,12 +36,13 @@ use crate::{
     replay::{self, Replay},
     report::{
         Report,
+        controls::BanList,
         flows::FlowsReport,
         subscribers::{Statement, SubscriberReport},
     },
     state_dir::StateDir,
     top,
-    units::print::printable,
+    units::print::{self, printable},
 };
 
 const EXIT_BAD_INPUT: u8 = 2;
@@ -114,6 +118,15 @@ async fn dispatch(state_dir: &Path, command: Command, output: Output) -> Result<
         Command::Allow(AddressOverride { address, term }) => add(Setting::Allow { address }, term).await,
         Command::Unset { target, all } => {
             output.print_change(client::post(state_dir, "/v1/unset", &UnsetRequest { target, all }).await?)
+        }
+        Command::Bans => output.print(&client::get::<BanList>(state_dir, "/v1/bans").await?),
+        Command::Unban { key, all, rule } => {
+            let lifted: BanList = client::post(state_dir, "/v1/unban", &UnbanRequest { key, all, rule }).await?;
+            output.print_as(&lifted, format!("{} lifted", print::counted(lifted.bans.len(), "ban")))
+        }
+        Command::Forget { node } => {
+            let answer: Value = client::post(state_dir, "/v1/forget", &ForgetRequest { node }).await?;
+            output.print_as(&answer, "its share goes to the other nodes")
         }
         Command::Doctor => {
             let diagnosis = doctor::examine(state_dir).await?;

@@ -10,6 +10,7 @@ use serde::{Serialize, de::IgnoredAny};
 
 use crate::{
     control::client,
+    controllers::cluster::Standing,
     daemon::{Origin, overrides::Overrides},
     engine::{Engine, ledger::Balances},
     kernel::system::require_privilege,
@@ -40,6 +41,7 @@ pub async fn off(state_dir: &StateDir) -> Result<Outcome> {
     state_dir.remove::<Overrides>()?;
     state_dir.remove::<Origin>()?;
     state_dir.remove::<Balances>()?;
+    state_dir.remove::<Standing>()?;
     remove_if_present(&state_dir.socket())?;
     remove_if_present(&state_dir.log())?;
     Ok(Outcome { removed: had_daemon || had_leftovers })

@@ -5,7 +5,7 @@ use std::{collections::HashMap, ptr};
 use sluis_core::{
     classify::{Classifier, Field},
     packet::Depth,
-    tables::VIRTUAL_CLOCK_WORD,
+    tables::RESERVED_WORDS,
     tree::AddressRoots,
 };
 
@@ -30,7 +30,7 @@ impl Index {
     pub fn new(rules: &[Rule]) -> Self {
         let row_words = rules.len().div_ceil(64).max(1) as u32;
         let mut index = Self {
-            words: vec![0; VIRTUAL_CLOCK_WORD as usize + 1],
+            words: vec![0; RESERVED_WORDS as usize],
             classifier: Classifier::default(),
             field_heights: [0; _],
             row_words,

@@ -15,7 +15,7 @@ use sluis_core::{
     hash::Seeds,
     meter::Algorithm,
     subscriber::{self, Cohort},
-    tables::{Anchors, Direction, Layout, Link, Rule, RuleKind},
+    tables::{Anchors, Direction, LEASE_END_WORD, Layout, Link, Rule, RuleKind},
 };
 
 use self::{queues::Sites, tree::KeyWidth};
@@ -82,7 +82,7 @@ impl Machine<'_> {
 /// `index` is that of the policy's rules.
 pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled {
     let mut links = Vec::new();
-    let mut link_steps = vec![(0, NO_LINK)];
+    let (mut link_steps, mut first_link_keys) = (vec![(0, NO_LINK)], [0; _]);
     for link @ (interface, direction) in used_links(policy, machine.interfaces) {
         let mut row = |accepts: &dyn Fn(&policy::Rule) -> bool| {
             index.row(&policy.rules, |rule| runs_on(rule, link) && accepts(rule))
@@ -92,8 +92,9 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
             row(&|rule| rule.matcher.accepts_family(Family::Ipv6)),
             row(&|rule| rule.restricts() || rule.matcher.family.is_none()),
         ];
-        let key = u128::from(direction.link_key(interface.index));
-        link_steps.extend([(key, links.len() as u64), (key + 1, NO_LINK)]);
+        let key = direction.link_key(interface.index);
+        first_link_keys.iter_mut().skip(links.len()).take(1).for_each(|first| *first = key);
+        link_steps.extend([(key.into(), links.len() as u64), (u128::from(key) + 1, NO_LINK)]);
         let faces_subscribers = policy.plans.first().is_some_and(|plan| interface.is_covered_by(plan));
         let has_ethernet_header = interface.framing == Framing::Ethernet;
         let queue =
@@ -112,7 +113,11 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
     let hierarchy = Hierarchy::new(policy);
     let seats = seats::seats(policy, &hierarchy);
     let nodes = policy.entries().zip(&hierarchy.nodes).zip(&seats);
-    let rules: Vec<_> = nodes.map(|((rule, node), &seat)| rule::compile_rule(rule, node, seat, machine)).collect();
+    let mut rules: Vec<_> = nodes.map(|((rule, node), &seat)| rule::compile_rule(rule, node, seat, machine)).collect();
+    // The rules for named keys stand right before their own.
+    for index in (0..policy.rules.len()).rev().filter(|&index| policy.rules[index].key_of.is_some()) {
+        rules[index].total_holder = rules[index + 1].total_holder;
+    }
     let cohort = |(index, node): (usize, &Node)| Cohort {
         seat: seats[index],
         rule_index: node.entry as u32,
@@ -127,8 +132,13 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
     let (subscribers, subscriber_height) =
         tree::of_prefixes(&mut index.words, policy.subscribers.prefixes.iter().map(leaf));
     let screen = screen::build(&mut index.words, &policy.screened);
-    let anchors =
-        Anchors { link_root: link_tree.root, screen: screen.roots, subscribers, classifier: index.classifier };
+    let anchors = Anchors {
+        link_root: link_tree.root,
+        first_link_keys,
+        screen: screen.roots,
+        subscribers,
+        classifier: index.classifier,
+    };
     let layout = Layout {
         seeds: machine.seeds,
         subscriber_height,
@@ -146,6 +156,12 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
         has_three_color_rules: rules.iter().any(|rule| rule.algorithm != Algorithm::TwoColor),
         has_totals: rules.iter().any(|rule| rule.has_total),
         has_virtual_clock: false,
+        probe_priority: policy.probe_priority,
+        has_leases: policy.cluster.is_some(),
+        has_watched_keys: rules.iter().any(|rule| rule.keying.is_watched()),
+        can_reject: policy.rules.iter().any(|rule| rule.controls.can_reject()),
+        padding: 0,
     };
+    index.words[LEASE_END_WORD as usize] = policy.lease_ends_ns;
     Compiled { layout, anchors, words: index.words, links, rules, cohorts, hierarchy }
 }

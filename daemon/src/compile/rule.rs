@@ -11,6 +11,7 @@ use sluis_core::{
     share::Seat,
     size::{TOKENS_PER_PACKET, Unit},
     tables::{self, ActionKind, Profiles, RuleKind},
+    watch,
 };
 
 use super::{Machine, queues::htb_slots};
@@ -36,7 +37,9 @@ pub fn compile_rule(rule: &Rule, node: &Node, seat: Seat, machine: &Machine) -> 
     let blank = tables::Rule {
         counters_id: position,
         buckets_id: position,
+        total_holder: position,
         observes: rule.observe,
+        rejects: rule.throttle.rejects,
         seat,
         lineage: machine.now_ns + u64::from(position) + 1,
         ..Zeroable::zeroed()
@@ -70,6 +73,7 @@ pub fn compile_rule(rule: &Rule, node: &Node, seat: Seat, machine: &Machine) -> 
                     } else {
                         per.slots()
                     },
+                    rule.watches_keys(),
                 )
             }),
             ..blank
@@ -155,7 +159,7 @@ fn shaping(limit: &Limit, peak: Rate, full_frame_bytes: u32) -> Shaping {
     }
 }
 
-fn keying(per: &Per, slots: u32) -> Keying {
+fn keying(per: &Per, slots: u32, is_watched: bool) -> Keying {
     let has = |part| per.parts.contains(&part);
     let ones_if = |condition: bool| if condition { u128::MAX } else { 0 };
     let mask = |prefix_length: u8| {
@@ -176,6 +180,6 @@ fn keying(per: &Per, slots: u32) -> Keying {
     Keying {
         masks: [mask(96 + per.ipv4_prefix), mask(per.ipv6_prefix)],
         slots,
-        cells_per_slot: if is_wide { 3 } else { 2 },
+        cells_per_slot: if is_watched { watch::CELLS_PER_SLOT } else { 2 + u32::from(is_wide) },
     }
 }

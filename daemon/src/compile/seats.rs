@@ -63,8 +63,13 @@ pub fn seats(policy: &Policy, hierarchy: &Hierarchy) -> Vec<Seat> {
                 outranked_reserve: (top - steps * step + reserve) as u32,
                 reserve_step: step as u32,
                 can_outrank: priorities.last().is_some_and(|&worst| child.priority < worst).into(),
+                ..Seat::default()
             };
         }
+    }
+    let surcharges: Vec<_> = policy.entries().map(|entry| entry.throttle.lapse_surcharge).collect();
+    for (index, seat) in seats.iter_mut().enumerate() {
+        seat.lapse_surcharge = surcharges[hierarchy.nodes[hierarchy.ancestors(index).last().unwrap_or(index)].entry];
     }
     seats
 }

@@ -45,6 +45,23 @@ pub struct SubscriberRequest {
     pub subscriber: String,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UnbanRequest {
+    /// As it is listed, or an address or a prefix.
+    pub key: Option<String>,
+    #[serde(default)]
+    pub all: bool,
+    /// Without it, in every rule.
+    pub rule: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ForgetRequest {
+    pub node: String,
+}
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct OverridesChanged {
     pub added: Vec<Override>,

@@ -19,9 +19,11 @@ use tokio::{
 };
 
 use super::{
-    FlowsRequest, OverrideRequest, OverridesChanged, SubscriberRequest, UnsetRequest, connections::Connections,
+    FlowsRequest, ForgetRequest, OverrideRequest, OverridesChanged, SubscriberRequest, UnbanRequest, UnsetRequest,
+    connections::Connections,
 };
 use crate::{
+    controllers::bans,
     daemon::{
         Handle, Supervisor,
         flows::Probe,
@@ -31,9 +33,10 @@ use crate::{
     },
     engine::Strictness,
     explain::{Explanation, Question, explain},
+    kernel::system::now_ns,
     policy::{names, subscribers::OWN_PLAN_PREFIX},
     problem::{BadInput, Problem},
-    report::{Report, RuleReport, flows::FlowsReport, subscribers::SubscriberReport},
+    report::{Report, RuleReport, controls::BanList, flows::FlowsReport, subscribers::SubscriberReport},
     state_dir::{StateDir, remove_if_present},
     units::parse,
 };
@@ -60,6 +63,9 @@ pub async fn serve(listener: UnixListener, daemon: Handle) {
         .route("/v1/confirm", post(confirm))
         .route("/v1/override", post(add_overrides))
         .route("/v1/unset", post(unset))
+        .route("/v1/bans", get(list_bans))
+        .route("/v1/unban", post(unban))
+        .route("/v1/forget", post(forget))
         .route("/v1/stop", post(stop))
         .fallback(async || (StatusCode::NOT_FOUND, Json(json!({ "error": "there is no such path" }))))
         .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES))
@@ -198,6 +204,35 @@ fn describe(supervisor: &Supervisor, added: Vec<Override>, removed: Vec<Override
     let rules =
         Report::of_policy(&running.policy, &running.interfaces).traffic_entries().filter(is_named).cloned().collect();
     Ok(OverridesChanged { added, removed, rules, warnings: supervisor.notices() })
+}
+
+async fn list_bans(State(daemon): State<Handle>) -> Answer<BanList> {
+    Ok(Json(BanList { bans: daemon.with(|supervisor| bans::list(&supervisor.engine, now_ns())).await? }))
+}
+
+async fn unban(
+    State(daemon): State<Handle>,
+    Body(UnbanRequest { key, all, rule }): Body<UnbanRequest>,
+) -> Answer<BanList> {
+    if key.is_some() == all {
+        return Err(Problem::new("it is not clear which bans to lift", "give either `key` or `all`").into());
+    }
+    let lift = move |supervisor: &mut Supervisor| {
+        rule.as_ref()
+            .map(|rule| supervisor.running()?.policy.position_of(rule).map_err(anyhow::Error::from))
+            .transpose()?;
+        let bans = supervisor.controllers.bans.lift(&supervisor.engine, rule.as_deref(), key.as_deref(), now_ns())?;
+        match key {
+            Some(key) if bans.is_empty() => Err(anyhow!("{key:?} is not banned; `sluis bans` lists those that are")),
+            _ => Ok(BanList { bans }),
+        }
+    };
+    Ok(Json(daemon.with(lift).await?))
+}
+
+async fn forget(State(daemon): State<Handle>, Body(ForgetRequest { node }): Body<ForgetRequest>) -> Answer<Value> {
+    daemon.with(move |supervisor| supervisor.controllers.membership.forget(&node)).await?;
+    Ok(Json(json!({ "forgotten": true })))
 }
 
 async fn stop(State(daemon): State<Handle>) -> Json<Value> {

@@ -4,6 +4,7 @@ mod awaited;
 pub mod flows;
 mod metrics;
 pub mod overrides;
+mod peers;
 pub mod reload;
 mod status;
 pub mod subscribers;
@@ -26,6 +27,7 @@ use tokio::{
 use self::reload::ApplyRequest;
 use crate::{
     control::server,
+    controllers::cluster::Standing,
     engine::Engine,
     kernel::{
         events::Events,
@@ -84,6 +86,7 @@ pub async fn run(state_dir: &StateDir, files: Files) -> Result<()> {
     let (rules, subscribers) =
         (print::counted(policy.rules.len(), "rule"), print::counted(policy.subscribers.list.len(), "subscriber"));
     log::info!("the policy is in force, with {rules} and {subscribers}");
+    let (peers, node_id) = (supervisor.peers.subscribe(), supervisor.controllers.membership.leases.id.clone());
     let handle = Handle { supervisor: Arc::new(Mutex::new(Some(supervisor))), stop: Arc::default() };
 
     let work = async {
@@ -94,6 +97,8 @@ pub async fn run(state_dir: &StateDir, files: Files) -> Result<()> {
             repeat(&handle, async || sleep(DEADLINE_INTERVAL).await, Supervisor::meet_deadlines),
             repeat(&handle, async || wait_for_event(&events).await, Supervisor::reconcile),
             reload_on(hangup, &handle),
+            peers::probe_all(peers.clone(), handle.clone()),
+            peers::keep_leases(peers.clone(), node_id.clone(), handle.clone()),
         )
     };
     let leaves_limits = tokio::select! {
@@ -116,6 +121,11 @@ pub async fn run(state_dir: &StateDir, files: Files) -> Result<()> {
         Engine::remove_all(state_dir, &lock)?;
         ledger.save(state_dir).or(saved_before).context("the subscribers' counters are lost")?;
         state_dir.remove::<Origin>()?;
+        state_dir.remove::<Standing>()?;
+        let cluster = peers.borrow().cluster.clone();
+        if let Some(cluster) = cluster {
+            peers::leave(cluster, node_id).await;
+        }
         log::info!("all limits removed");
     }
     Ok(())

@@ -156,8 +156,10 @@ impl Override {
                 policy.set_cir(rule, direction.as_deref().map(names::way).transpose()?, parse::rate(cir)?)?;
             }
             Setting::Enable { rule } | Setting::Disable { rule } => {
-                let position = policy.position_of(rule)?;
-                policy.rules[position].enabled = matches!(self.setting, Setting::Enable { .. });
+                policy.position_of(rule)?;
+                let with_its_keys =
+                    policy.rules.iter_mut().filter(|other| other.name == *rule || other.key_of.as_ref() == Some(rule));
+                with_its_keys.for_each(|rule| rule.enabled = matches!(self.setting, Setting::Enable { .. }));
             }
             Setting::Block { address } | Setting::Allow { address } => policy.screened.push(ScreenedPrefix {
                 prefix: parse_prefix(address)?,

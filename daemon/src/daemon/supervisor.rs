@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use super::{
     awaited::Awaited,
@@ -17,8 +18,9 @@ use super::{
     status::{self, Rates},
 };
 use crate::{
+    controllers::{Controllers, Peers},
     engine::{Engine, Running, Strictness},
-    kernel::system::release_free_memory,
+    kernel::system::{now_ns, release_free_memory},
     policy::Policy,
     problem::Problem,
     report::{OverrideReport, Report},
@@ -31,6 +33,8 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 pub struct Supervisor {
     state_dir: StateDir,
     pub engine: Engine,
+    pub controllers: Controllers,
+    pub(super) peers: watch::Sender<Peers>,
     pub(super) files: Files,
     pub(super) overrides: Overrides,
     /// For each override, why it has no effect.
@@ -68,11 +72,14 @@ impl Supervisor {
     pub fn start(state_dir: &StateDir, lock: &Lock, files: Files, metrics: Endpoint) -> Result<Self> {
         let mut overrides = state_dir.load::<Overrides>()?.unwrap_or_default();
         overrides.remove(Override::has_ended);
+        let controllers = Controllers::new(state_dir, now_ns())?;
         let engine = Engine::open(state_dir, lock)?;
         let has_adopted = engine.holds_hooks();
         let mut supervisor = Self {
             state_dir: state_dir.clone(),
             engine,
+            controllers,
+            peers: watch::Sender::default(),
             files: Files::default(),
             overrides: overrides.clone(),
             idle_reasons: Vec::new(),
@@ -98,11 +105,14 @@ impl Supervisor {
 
     /// The one way by which anything changes. On failure nothing has.
     pub(super) fn enforce(&mut self, files: Files, overrides: Overrides, strictness: Strictness) -> Result<()> {
-        let (policy, idle_reasons) = overrides.apply_to(&files.policy);
+        let (mut policy, idle_reasons) = overrides.apply_to(&files.policy);
+        let plan = self.controllers.prepare(&mut policy, &self.engine, now_ns())?;
         self.has_changed = true;
         let listener = self.metrics.prepare(policy.metrics)?;
         self.engine.enforce(Arc::new(policy), strictness)?;
         self.metrics.switch_to(listener);
+        self.peers.send_if_modified(|peers| std::mem::replace(peers, plan.peers.clone()) != plan.peers);
+        self.controllers.commit(plan, now_ns());
 
         let running = self.engine.running()?;
         self.awaited.update(running);
@@ -196,12 +206,18 @@ impl Supervisor {
         self.enforce(self.files.clone(), self.overrides.clone(), Strictness::Lenient)
     }
 
+    /// Puts into force what the controllers allow now.
+    pub fn follow_controllers(&mut self) -> Result<()> {
+        if self.controllers.have_moved(now_ns()) { self.enforce_again() } else { Ok(()) }
+    }
+
     /// Several times a second.
     pub fn meet_deadlines(&mut self) -> Result<()> {
         if self.rollback.as_ref().is_some_and(|rollback| rollback.deadline <= Instant::now()) {
             self.roll_back()?;
         }
-        self.remove_overrides(Override::has_ended, Strictness::Lenient).map(drop)
+        self.remove_overrides(Override::has_ended, Strictness::Lenient)?;
+        self.follow_controllers()
     }
 
     /// Once a second.
@@ -216,7 +232,8 @@ impl Supervisor {
             self.engine.ready_spare(!self.awaited.is_empty())?;
             release_free_memory();
         }
-        self.engine.follow_htb(|rule| self.rates.per_second(rule, |counters| counters.delayed.packets) > 0)
+        self.engine.follow_htb(|rule| self.rates.per_second(rule, |counters| counters.delayed.packets) > 0)?;
+        self.controllers.sample(&self.engine, now_ns())
     }
 
     /// What a user who has just changed something should know.
@@ -235,6 +252,7 @@ impl Supervisor {
         Ok(Report {
             policy: self.files.origin.path.as_ref().map(|path| path.display().to_string()),
             overrides: self.overrides.overrides.iter().zip(&self.idle_reasons).map(report_override).collect(),
+            controls: Some(self.controllers.report(now_ns())),
             awaited: self.awaited.report(),
             rollback_in_ms: self.rollback.as_ref().map(Rollback::time_left_ms),
             ..status::report(&self.engine, &self.rates)?

@@ -31,9 +31,17 @@ pub fn copy(datapath: &DataPath, seeds: &Seeds, old: &Placement, rule: &Rule) ->
     let meter = profiles.meter(rule.algorithm, now_ns());
     for (index, cell) in (0..old.keying.slots).zip(from.iter()).filter(|(_, cell)| meter.idle_tokens(&cell.buckets) < 0)
     {
-        let key = old.keying.stored_key(&from, index);
+        let (key, old_watch) = (old.keying.stored_key(&from, index), old.keying.watch(&&*from, index));
+        // Its debt only kept its ban in the table.
+        if !rule.keying.is_watched() && old_watch.is_some_and(|watch| watch.banned_tag.get() == cell.tag.get()) {
+            continue;
+        }
         if let Some(slot) = rule.keying.slot(&&*to, seeds.hash(&key), &key, &meter) {
             slot.cell.words().into_iter().zip(cell.words()).for_each(|(new, old)| new.set(old.get()));
+            if let Some((new, old)) = rule.keying.watch(&&*to, slot.index).zip(old_watch) {
+                new.banned_tag.set(old.banned_tag.get());
+                new.ban_ends_ns.set(old.ban_ends_ns.get());
+            }
         }
     }
     let states = datapath.rule_states()?;

@@ -4,6 +4,7 @@ mod attach;
 mod backlog;
 mod buckets;
 mod health;
+pub mod keys;
 pub mod ledger;
 mod placement;
 mod queues;
@@ -19,7 +20,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use sluis_core::tables::Rule;
+use sluis_core::{hash::Seeds, tables::Rule};
 
 use self::{
     attach::WantedHooks,
@@ -154,6 +155,14 @@ impl Engine {
 
     pub fn running(&self) -> Result<&Running> {
         self.running.as_ref().context("no policy is in force yet")
+    }
+
+    pub fn extend_lease(&mut self, ends_ns: u64) -> Result<()> {
+        self.running.as_mut().map_or(Ok(()), |running| running.datapath.extend_lease(ends_ns))
+    }
+
+    pub fn seeds(&self) -> Seeds {
+        self.record.seeds
     }
 
     pub fn interfaces(&self) -> Result<Vec<Interface>> {

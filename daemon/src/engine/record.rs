@@ -52,7 +52,7 @@ impl Record {
         Ok(Self {
             network,
             seeds: system::random_seeds()?,
-            filter_handle: system::random_seeds()?.0[0][0] as u32,
+            filter_handle: system::random_number()? as u32 | 1,
             rules: BTreeMap::new(),
             classes: BTreeMap::new(),
             has_restored_balances: false,

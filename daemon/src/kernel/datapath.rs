@@ -19,7 +19,7 @@ use sluis_core::{
     counters::{RuleCounters, Totals},
     flows::{Cell, SET_SLOTS, Set},
     subscriber::{ACCOUNT_PAGES, ACCOUNTS_PER_PAGE, Account},
-    tables::{Layout, RULE_IDS, Rule, RuleState, VIRTUAL_CLOCK_WORD},
+    tables::{LEASE_END_WORD, Layout, RULE_IDS, Rule, RuleState, VIRTUAL_CLOCK_WORD},
     word::Word,
 };
 
@@ -46,8 +46,11 @@ pub enum ProgramKind {
 }
 
 impl ProgramKind {
-    pub fn name(self) -> &'static str {
+    fn name(self, layout: &Layout) -> &'static str {
         match self {
+            Self::TcIngress if layout.is_flat() => "sluis_flat_in",
+            Self::TcEgress if layout.is_flat() => "sluis_flat_out",
+            Self::Xdp if layout.is_flat() => "sluis_flat_xdp",
             Self::TcIngress => "sluis_ingress",
             Self::TcEgress => "sluis_egress",
             Self::Xdp => "sluis_xdp",
@@ -162,16 +165,25 @@ impl DataPath {
 
     /// Sets the time of programs that were compiled with a virtual clock.
     pub fn set_virtual_time(&mut self, now_ns: u64) -> Result<()> {
+        self.set_word(VIRTUAL_CLOCK_WORD, now_ns)
+    }
+
+    pub fn extend_lease(&mut self, ends_ns: u64) -> Result<()> {
+        self.set_word(LEASE_END_WORD, ends_ns)
+    }
+
+    fn set_word(&mut self, index: u32, value: u64) -> Result<()> {
         let words = self.ebpf.map_mut("WORDS").context("no map WORDS")?;
-        Ok(Array::try_from(words)?.set(VIRTUAL_CLOCK_WORD, now_ns, 0)?)
+        Ok(Array::try_from(words)?.set(index, value, 0)?)
     }
 
     /// Verifies and loads the program, unless that has been done.
     pub fn load(&mut self, kind: ProgramKind) -> Result<()> {
-        let loaded = match self.ebpf.program_mut(kind.name()) {
+        let name = kind.name(&self.form.layout);
+        let loaded = match self.ebpf.program_mut(name) {
             Some(Program::SchedClassifier(program)) => program.load(),
             Some(Program::Xdp(program)) => program.load(),
-            _ => bail!("no program {}", kind.name()),
+            _ => bail!("no program {name}"),
         };
         match loaded {
             Ok(()) | Err(ProgramError::AlreadyLoaded) => Ok(()),
@@ -180,7 +192,8 @@ impl DataPath {
     }
 
     pub fn program(&self, kind: ProgramKind) -> Result<&Program> {
-        self.ebpf.program(kind.name()).with_context(|| format!("no program {}", kind.name()))
+        let name = kind.name(&self.form.layout);
+        self.ebpf.program(name).with_context(|| format!("no program {name}"))
     }
 
     pub fn program_fd(&self, kind: ProgramKind) -> Result<BorrowedFd<'_>> {

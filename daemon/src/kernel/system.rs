@@ -20,6 +20,11 @@ pub fn now_ns() -> u64 {
     now.tv_sec as u64 * NS_PER_S + now.tv_nsec as u64
 }
 
+pub fn random_number() -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    getrandom(&mut bytes, GetRandomFlags::empty()).map(|_| u64::from_ne_bytes(bytes)).map_err(Into::into)
+}
+
 pub fn random_seeds() -> io::Result<Seeds> {
     let mut seeds: Seeds = bytemuck::Zeroable::zeroed();
     getrandom(bytemuck::bytes_of_mut(&mut seeds), GetRandomFlags::empty())?;

@@ -4,6 +4,7 @@ use std::{fmt, ops::Range, sync::Arc};
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 
+use super::controls::without_passwords;
 use crate::{problem::Problem, units::print::printable};
 
 /// More than a screenful helps nobody, and a wrong file can hold a million.
@@ -94,7 +95,7 @@ impl Diagnostics {
             let start = source.text[..span.start].rfind(['\n', '\r']).map_or(0, |newline| newline + 1);
             let line = source.text[start..].split(['\n', '\r']).next().unwrap_or("");
             let within_line = |offset: usize| (offset - start).min(line.len());
-            Snippet::source(line)
+            Snippet::source(without_passwords(line))
                 .line_start(place.line())
                 .path(printable(&source.path))
                 .annotation(AnnotationKind::Primary.span(within_line(span.start)..within_line(span.end)))

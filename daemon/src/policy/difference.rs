@@ -6,7 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use sluis_core::tables::Direction;
 
-use super::{InterfaceOptions, Policy, Role, Rule, Share, names, subscribers::Subscriber};
+use super::{
+    InterfaceOptions, Policy, Role, Rule, Share,
+    controls::{Breaker, Cluster, Portion},
+    names,
+    subscribers::Subscriber,
+};
 use crate::{
     interface::Interface,
     report::{RuleReport, subscribers::Identity},
@@ -48,7 +53,35 @@ pub fn between(old: &Policy, new: &Policy, interfaces: &[Interface]) -> Vec<Chan
     changes.extend(compare("interface", &options(old), &options(new), describe_options));
     let metrics = |policy: &Policy| Vec::from_iter(policy.metrics.map(|address| ("", address)));
     changes.extend(compare("metrics", &metrics(old), &metrics(new), |address| vec![format!("listen {address}")]));
+    let breakers = |policy: &Policy| -> Vec<_> {
+        policy.breakers.iter().map(|breaker| (breaker.name.clone(), breaker.clone())).collect()
+    };
+    changes.extend(compare("breaker", &breakers(old), &breakers(new), describe_breaker));
+    let cluster = |policy: &Policy| Vec::from_iter(policy.cluster.clone().map(|cluster| ("", cluster)));
+    changes.extend(compare("cluster", &cluster(old), &cluster(new), describe_cluster));
     changes
+}
+
+fn describe_breaker(breaker: &Breaker) -> Vec<String> {
+    let Breaker { probe, failures, window, successes, .. } = breaker;
+    let [interval, timeout, open_for, warm_up] = [breaker.interval, breaker.timeout, breaker.open_for, breaker.warm_up]
+        .map(|time| print::time(time.as_nanos() as u64));
+    vec![
+        format!("probe    {probe} every {interval}, timeout {timeout}"),
+        format!("opens    at {failures} failures in {window} probes, for {open_for}"),
+        format!(
+            "closes   after {successes} successes at {}, warming up for {warm_up}",
+            Portion::Share(breaker.trickle)
+        ),
+    ]
+}
+
+fn describe_cluster(Cluster { name, node, urls, nodes, .. }: &Cluster) -> Vec<String> {
+    let servers = urls.iter().map(|url| format!("redis    {url}"));
+    servers
+        .chain([format!("node     {node} of {name}")])
+        .chain((*nodes > 0).then(|| format!("nodes    {nodes}")))
+        .collect()
 }
 
 fn by_name(entries: &[Rule]) -> Vec<(String, &Rule)> {
@@ -79,7 +112,8 @@ fn describe_group(group: &Rule) -> Vec<String> {
         ),
         None => format!("rate     CIR {}", print::rate(limit.cir)),
     });
-    rate.into_iter().chain(describe_share(&group.share)).collect()
+    let controls = group.controls.description().into_iter().map(|(label, text)| format!("{label:<9}{text}"));
+    rate.into_iter().chain(describe_share(&group.share)).chain(controls).collect()
 }
 
 /// Both lists are in the order of the ids, so one walk finds those that differ.

@@ -77,7 +77,8 @@ pub fn find_warnings(policy: &Policy, places: &[RulePlaces]) -> Diagnostics {
             let cause = format!("this rule never takes a packet: {:?} comes first and matches them all", earlier.name);
             warnings.push(Some(places.name.clone()), Problem::new(cause, "put the narrower rule first"));
         }
-        if let Some(problem) = rule.limit().and_then(|limit| small_burst(rule, limit)) {
+        if let Some(problem) = rule.limit().and_then(|limit| small_burst(rule, limit)).filter(|_| rule.key_of.is_none())
+        {
             warnings.push(places.bc.clone(), problem);
         }
     }

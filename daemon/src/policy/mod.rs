@@ -1,5 +1,6 @@
 //! The policy: what the files say, validated, with nothing of the kernel in it yet.
 
+pub mod controls;
 pub mod diagnostics;
 pub mod difference;
 mod edit;
@@ -11,6 +12,7 @@ pub mod names;
 pub mod ranges;
 mod read;
 pub mod subscribers;
+pub mod throttle;
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr, sync::Arc};
 
@@ -23,7 +25,13 @@ use sluis_core::{
     tables::{Direction, RULE_IDS},
 };
 
-use self::{limit::Limit, matching::Match, subscribers::Subscribers};
+use self::{
+    controls::{Breaker, Cluster, Controls},
+    limit::Limit,
+    matching::Match,
+    subscribers::Subscribers,
+    throttle::Throttle,
+};
 use crate::{
     problem::{Problem, closest},
     units::Rate,
@@ -41,8 +49,13 @@ pub struct Policy {
     pub own_plans: BTreeMap<u32, u32>,
     pub interfaces: Vec<(NamePattern, InterfaceOptions)>,
     pub metrics: Option<SocketAddr>,
+    pub breakers: Vec<Breaker>,
+    pub cluster: Option<Cluster>,
     /// These come from overrides only.
     pub screened: Vec<ScreenedPrefix>,
+    /// These two come from the controllers.
+    pub lease_ends_ns: u64,
+    pub probe_priority: u32,
 }
 
 /// Addresses that are blocked, or else allowed, ahead of every rule.
@@ -134,6 +147,11 @@ pub struct Rule {
     pub enabled: bool,
     pub role: Role,
     pub share: Share,
+    pub controls: Controls,
+    /// What the controllers have made of it.
+    pub throttle: Throttle,
+    /// The rule of whose `keys` it is one.
+    pub key_of: Option<String>,
 }
 
 /// A plan and a group have a rate, buckets and counters as a rule has, but match nothing.
@@ -162,8 +180,21 @@ pub enum Treatment {
 impl Rule {
     /// It takes every packet, and is in no group.
     pub fn new(role: Role, name: String, direction: Direction, treatment: Treatment) -> Self {
-        let (interfaces, matcher, share) = Default::default();
-        Self { name, interfaces, direction, matcher, treatment, observe: false, enabled: true, role, share }
+        let (interfaces, matcher, share, controls, throttle) = Default::default();
+        Self {
+            name,
+            interfaces,
+            direction,
+            matcher,
+            treatment,
+            observe: false,
+            enabled: true,
+            role,
+            share,
+            controls,
+            throttle,
+            key_of: None,
+        }
     }
 
     /// What its buckets and counters are kept under. No name holds a tab.
@@ -192,6 +223,12 @@ impl Rule {
         !self.observe && self.treatment != Treatment::Allow
     }
 
+    /// Whether the daemon follows the usage of each key.
+    pub fn watches_keys(&self) -> bool {
+        self.limit().is_some_and(|limit| limit.per.is_some())
+            && (self.controls.is_cluster_wide || self.controls.ban.is_some())
+    }
+
     /// Whether it needs a qdisc.
     pub fn holds_packets(&self) -> bool {
         !self.observe && self.limit().is_some_and(Limit::shapes)
@@ -211,6 +248,7 @@ impl Rule {
         match self.direction {
             Direction::Ingress if uses_mark => Some("packets have no mark yet at XDP"),
             Direction::Ingress if self.holds_packets() => Some("XDP runs before any queue, so it cannot shape"),
+            Direction::Ingress if self.controls.can_reject() => Some("sluis sends no resets from XDP"),
             _ => None,
         }
     }

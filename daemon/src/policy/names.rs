@@ -2,7 +2,7 @@
 
 use sluis_core::{classify::Field, tables::Direction};
 
-use super::{Backend, IngressHook, limit::KeyPart};
+use super::{Backend, IngressHook, controls::Signal, limit::KeyPart};
 use crate::problem::Problem;
 
 pub const PROTOCOLS: &[(&str, u8)] = &[
@@ -52,6 +52,14 @@ pub const KEY_PARTS: &[(&str, KeyPart)] = &[
     ("vlan", KeyPart::Vlan),
     ("inner-vlan", KeyPart::InnerVlan),
     ("mark", KeyPart::Mark),
+];
+
+pub const SIGNALS: &[(&str, Signal)] = &[
+    ("cpu", Signal::Cpu),
+    ("load", Signal::Load),
+    ("cpu-pressure", Signal::CpuPressure),
+    ("memory-pressure", Signal::MemoryPressure),
+    ("io-pressure", Signal::IoPressure),
 ];
 
 /// The first word for `value`; empty if `words` has none.

@@ -1,11 +1,14 @@
 //! The trees of groups, with what each child borrows.
 
-use std::fmt::{self, Formatter};
+use std::{
+    collections::BTreeMap,
+    fmt::{self, Formatter},
+};
 
 use serde::{Deserialize, Serialize};
 use sluis_core::tables::Direction;
 
-use super::{Report, RuleReport};
+use super::{Report, RuleReport, describe_controls};
 use crate::{
     policy::{
         Policy, Rule,
@@ -38,6 +41,9 @@ pub struct GroupReport {
     pub bc_bits: u64,
     /// Its own, without those of the groups under it.
     pub subscribers: u32,
+    /// As those of a rule.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub controls: BTreeMap<String, String>,
     #[serde(flatten)]
     pub share: Option<ShareReport>,
     #[serde(flatten)]
@@ -81,6 +87,7 @@ impl GroupReport {
                 bc_bits: node.bursts(limit, STANDARD_FRAME_BYTES).1,
                 subscribers: cohorts.map(|&cohort| hierarchy.nodes[cohort].members).sum(),
                 share: ShareReport::new(group, node),
+                controls: describe_controls(group),
                 load: None,
             })
         };
@@ -133,6 +140,11 @@ impl Report {
             let figures: String =
                 row.iter().zip(&widths).skip(1).map(|(cell, &width)| format!("  {cell:>width$}")).collect();
             writeln!(out, "{}", format!("{:<1$}{figures}", row[0], widths[0]).trim_end())?;
+        }
+        for group in &self.groups {
+            let line =
+                |(label, text)| writeln!(out, "{}", printable(&format!("group {}: {label} {text}", group.label())));
+            group.controls.iter().try_for_each(line)?;
         }
         writeln!(out)
     }

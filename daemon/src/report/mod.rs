@@ -1,10 +1,13 @@
 //! What `check` and `status` tell. The JSON is these types; the text is drawn from them.
 
+pub mod controls;
 pub mod flows;
 pub mod groups;
 pub mod prometheus;
 pub mod subscribers;
 mod text;
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use sluis_core::{
@@ -13,7 +16,10 @@ use sluis_core::{
     tables::Direction,
 };
 
-use self::groups::{GroupReport, ShareReport};
+use self::{
+    controls::ControlsReport,
+    groups::{GroupReport, ShareReport},
+};
 use crate::{
     daemon::overrides::Override,
     interface::{Interface, full_frame_bytes},
@@ -37,6 +43,8 @@ pub struct Report {
     pub groups: Vec<GroupReport>,
     #[serde(flatten)]
     pub totals: Option<Totals>,
+    #[serde(flatten)]
+    pub controls: Option<ControlsReport>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
     /// The file or folder in force.
@@ -86,6 +94,9 @@ pub struct RuleReport {
     /// Of a plan: how many have it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub subscribers: Option<u32>,
+    /// Its `scope`, `adaptive`, `breaker` and `ban`, in words.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub controls: BTreeMap<String, String>,
     #[serde(flatten)]
     pub limit: Option<LimitReport>,
     #[serde(flatten)]
@@ -203,6 +214,7 @@ impl RuleReport {
             action,
             limit: rule.limit().map(|limit| LimitReport::new(limit, full_frame_bytes(rule, interfaces))),
             subscribers: (rule.role == Role::Plan).then_some(0),
+            controls: describe_controls(rule),
             share: None,
             counters: None,
             live: None,
@@ -249,6 +261,10 @@ impl LimitReport {
             max_flows: limit.per.as_ref().map(|per| per.slots()),
         }
     }
+}
+
+fn describe_controls(entry: &Rule) -> BTreeMap<String, String> {
+    entry.controls.description().into_iter().map(|(label, text)| (label.to_owned(), text)).collect()
 }
 
 /// The unit and the tokens of a pair of fields such as `cir_bps` and `cir_pps`.

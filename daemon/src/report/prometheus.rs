@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use sluis_core::counters::{RuleCounters, Tally};
 
-use super::{GroupReport, LimitReport, LiveReport, Report, RuleReport};
-use crate::policy::names;
+use super::{ControlsReport, GroupReport, LimitReport, LiveReport, Report, RuleReport};
+use crate::{controllers::breaker::STATES, policy::names};
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -30,6 +30,8 @@ pub fn render(report: &Report) -> String {
         ("rule_spared", "that an observing rule would have dropped", |counters| counters.spared),
         ("rule_overflow", "whose key found no slot in the flow table", |counters| counters.overflow),
         ("rule_ecn_marked", "marked Congestion Experienced", |counters| counters.ecn_marked),
+        ("rule_banned", "of banned keys", |counters| counters.banned),
+        ("rule_rejected", "answered with a reset while a breaker was open", |counters| counters.rejected),
         ("rule_delayed", "that waited in a shaper", |counters| counters.delayed),
     ];
     for (name, help, tally) in tallies {
@@ -98,6 +100,7 @@ pub fn render(report: &Report) -> String {
     ] {
         out.family(name, help, [(vec![], count)]);
     }
+    report.controls.iter().for_each(|controls| out.controls(controls));
     out.family("build_info", "The version of the daemon", [(vec![("version", env!("CARGO_PKG_VERSION"))], 1)]);
     out.0
 }
@@ -110,6 +113,43 @@ fn labels_of(rule: &RuleReport) -> Labels<'_> {
 }
 
 impl Exposition {
+    fn controls(&mut self, ControlsReport { throttles, breakers, cluster, bans }: &ControlsReport) {
+        let shares =
+            throttles.iter().map(|one| (vec![("subject", &*one.subject), ("controller", &*one.controller)], one.share));
+        self.family("controller_share_ratio", "The part of a rate that a controller allows", shares);
+        let states = breakers.iter().flat_map(|breaker| {
+            STATES.map(|state| (vec![("breaker", &*breaker.name), ("state", state)], u8::from(state == breaker.state)))
+        });
+        self.family("breaker_state", "1 for the state that a breaker is in", states);
+        self.family(
+            "rule_banned_keys",
+            "Keys that are banned now",
+            bans.iter().map(|(rule, count)| (vec![("rule", &**rule)], count)),
+        );
+        let Some(cluster) = cluster else { return };
+        let count = |silent| cluster.members.iter().filter(|member| member.silent == silent).count();
+        self.family(
+            "cluster_members",
+            "Nodes, by state",
+            [(vec![("state", "live")], count(false)), (vec![("state", "silent")], count(true))],
+        );
+        self.family(
+            "cluster_connected",
+            "1 if the last request to Redis was answered",
+            [(vec![], u8::from(cluster.connected))],
+        );
+        self.family(
+            "cluster_lease_age_seconds",
+            "Since the last answer",
+            cluster.lease_age_ms.map(|ms| (vec![], ms as f64 / 1e3)),
+        );
+        self.family(
+            "cluster_disagreements",
+            "Rules that differ between nodes, and names in use twice",
+            [(vec![], cluster.disagreements.len())],
+        );
+    }
+
     fn tallies<'a>(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels<'a>, Tally)>) {
         let samples: Vec<_> = samples.into_iter().collect();
         let each = |count: fn(&Tally) -> u64| samples.iter().map(move |(labels, tally)| (labels.clone(), count(tally)));

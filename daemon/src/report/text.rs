@@ -5,7 +5,8 @@ use std::fmt::{self, Display, Formatter};
 use sluis_core::counters::{RuleCounters, Tally};
 
 use super::{
-    AwaitedReport, HookReport, LimitReport, LiveReport, OverrideReport, Report, RuleReport, ShareReport, rate, tokens,
+    AwaitedReport, ControlsReport, HookReport, LimitReport, LiveReport, OverrideReport, Report, RuleReport,
+    ShareReport, rate, tokens,
 };
 use crate::{
     policy::names,
@@ -51,11 +52,12 @@ impl Report {
             .map(|ms| ("rollback", format!("in {} unless `sluis confirm` follows", print::span(ms.div_ceil(1000)))));
         let faults = self.faults.iter().map(|fault| ("fault", fault.clone()));
         let awaited = self.awaited.iter().map(|awaited| ("interface", awaited.to_string()));
+        let controls = self.controls.iter().flat_map(ControlsReport::notices);
         let overrides = self.overrides.iter().map(|OverrideReport { entry, idle_reason }| match idle_reason {
             Some(reason) => ("override", format!("{entry} (no effect: {reason})")),
             None => ("override", entry.to_string()),
         });
-        rollback.into_iter().chain(faults).chain(awaited).chain(overrides).collect()
+        rollback.into_iter().chain(faults).chain(awaited).chain(controls).chain(overrides).collect()
     }
 }
 
@@ -89,6 +91,7 @@ impl Display for RuleReport {
         if let Some(ShareReport { parent, ceil_bps, priority }) = &self.share {
             line(out, "parent", format!("{parent}, ceil {}, priority {priority}", print::rate(Rate::bits(*ceil_bps))))?;
         }
+        self.controls.iter().try_for_each(|(label, text)| line(out, label, text))?;
         if let Some(live) = &self.live {
             let flow =
                 |bps, pps| format!("{} ({})", print::rounded(bps as f64, "bit/s"), print::rounded(pps as f64, "pps"));
@@ -168,6 +171,8 @@ impl RuleReport {
         }
         let rare = [
             ("spared", counters.spared, "would have been dropped"),
+            ("banned", counters.banned, "of banned keys"),
+            ("rejected", counters.rejected, "new connections, reset"),
             ("overflow", counters.overflow, "shared one bucket: raise max-flows"),
         ];
         let mut seen = rare.into_iter().filter(|(_, tally, _)| tally.packets > 0);

@@ -101,12 +101,20 @@ impl View {
 
     pub fn draw(&mut self, frame: &mut Frame) {
         let table_rows = (1 + self.snapshot.lines.len() as u16).min(frame.area().height * 2 / 5);
-        let [table, detail, footer] =
-            Layout::vertical([Constraint::Length(table_rows), Constraint::Fill(1), Constraint::Length(1)])
-                .areas(frame.area());
+        let notice_rows = (self.snapshot.notices.len() as u16).min(frame.area().height / 5);
+        let [table, detail, notices, footer] = Layout::vertical([
+            Constraint::Length(table_rows),
+            Constraint::Fill(1),
+            Constraint::Length(notice_rows),
+            Constraint::Length(1),
+        ])
+        .areas(frame.area());
         self.scroll.select(Some(self.position()));
         frame.render_stateful_widget(self.table(table.width), table, &mut self.scroll);
-        frame.render_widget(self.footer(), footer);
+        let lines =
+            self.snapshot.notices.iter().map(|(label, text)| printable(&format!("{label}: {text}")).magenta().into());
+        frame.render_widget(Paragraph::new(lines.collect::<Vec<text::Line>>()), notices);
+        frame.render_widget(self.footer(self.snapshot.notices.len() - usize::from(notice_rows)), footer);
 
         let Some(line) = self.selected() else { return };
         let [graph, flows] = match (line.has_keys, detail.width >= WIDE_COLUMNS) {
@@ -183,19 +191,12 @@ impl View {
         frame.render_widget(table, area);
     }
 
-    fn footer(&self) -> text::Line<'static> {
+    fn footer(&self, hidden_notices: usize) -> text::Line<'static> {
         let order = if self.by_rate { "policy order" } else { "sort by rate" };
-        let notices = &self.snapshot.notices;
-        let notice = notices.first().map(|(label, text)| match notices.len() {
-            1 => format!("{label}: {text}"),
-            count => format!("1 of {count}, {label}: {text}"),
-        });
+        let more = (hidden_notices > 0).then(|| format!("{hidden_notices} more in `sluis status`"));
         match &self.failure {
             Some(failure) => printable(failure).red().into(),
-            None => {
-                vec![format!("q quit  ↑↓ select  s {order}  ").dim(), printable(&notice.unwrap_or_default()).magenta()]
-                    .into()
-            }
+            None => vec![format!("q quit  ↑↓ select  s {order}  ").dim(), more.unwrap_or_default().magenta()].into(),
         }
     }
 }

@@ -62,7 +62,18 @@ pub fn time_ns(text: &str) -> Result<u64, Problem> {
     nanoseconds(&quantity.unit).map(|ns| quantity.times(ns)).ok_or_else(|| quantity.unknown_unit())
 }
 
-/// For `--for` and `--confirm`.
+/// Above 0, up to 100.
+pub fn percent(text: &str) -> Result<f64, Problem> {
+    const EXAMPLE: &str = r#"write a share above 0 and up to 100%, such as "80%""#;
+    let quantity = Quantity::split(text, EXAMPLE)?;
+    let millionths =
+        Some(quantity.times(1_000_000)).filter(|share| quantity.unit == "%" && (1..=100_000_000).contains(share));
+    millionths
+        .map(|share| share as f64 / 1e6)
+        .ok_or_else(|| Problem::new(format!("{text:?} is not a percentage"), EXAMPLE))
+}
+
+/// For the longer times, such as `--for`.
 pub fn duration(text: &str) -> Result<Duration, Problem> {
     const LONGEST: Duration = Duration::from_secs(10 * 365 * 86_400);
     let duration = humantime::parse_duration(text.trim()).ok().filter(|time| !time.is_zero() && *time <= LONGEST);

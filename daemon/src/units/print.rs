@@ -34,6 +34,10 @@ pub fn rounded(value: f64, unit: &str) -> String {
     format!("{} {prefix}{unit}", three_digits(scaled))
 }
 
+pub fn percent(share: f64) -> String {
+    format!("{}%", three_digits(100.0 * share))
+}
+
 pub fn time(ns: u64) -> String {
     let (divisor, unit) = match ns {
         0..1_000 => (1.0, "ns"),

@@ -1,6 +1,14 @@
 //! What the stages of a packet's path hand to each other.
 
-use crate::{meter::Color, packet::Packet, share::backlog::Turn, size::Size};
+use crate::{
+    bucket::Cost,
+    meter::Color,
+    packet::Packet,
+    share::backlog::Turn,
+    size::Size,
+    subscriber::Side,
+    tables::{Rule, Tables},
+};
 
 /// A packet with all that is known about it so far.
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,8 +25,38 @@ pub struct Case {
     /// Of its subscriber, for its direction; 0 if a rule took it.
     pub cohort: u32,
     pub account: u32,
+    /// Of its [`Seat`](crate::share::Seat) once the lease has ended, and else 0.
+    pub surcharge: u32,
     /// Of a packet that is shaped in a group.
     pub turn: Turn,
+}
+
+/// What has taken a packet.
+#[derive(Clone, Copy)]
+pub struct Taker<'t> {
+    /// Or a plan.
+    pub rule: &'t Rule,
+    /// With a plan, that of the subscriber.
+    pub side: Option<&'t Side>,
+}
+
+/// A surcharge is counted in parts of a cost that has this many.
+pub const SURCHARGE_PARTS: u64 = 256;
+
+impl Case {
+    #[inline(always)]
+    pub fn cost(&self, rule: &Rule) -> Cost {
+        let cost = self.size.cost(rule.unit, rule.overhead_bytes);
+        Cost {
+            charged: cost.charged + (cost.charged as u64 * u64::from(self.surcharge) / SURCHARGE_PARTS) as i64,
+            ..cost
+        }
+    }
+
+    #[inline(always)]
+    pub fn taker<'t>(&self, tables: &'t impl Tables) -> Option<Taker<'t>> {
+        Some(Taker { rule: tables.rule(self.rule_index)?, side: self.side(tables) })
+    }
 }
 
 /// The packet uses the rule's own buckets: the rule has no `per`, or its table has no room.

@@ -8,7 +8,6 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    case::Case,
     packet::{Depth, Packet, Wide},
     tables::{Link, Tables, index},
     tree::{self, AddressRoots},
@@ -109,16 +108,35 @@ struct Rows {
 /// matches on the readable fields alone, the stricter of the two takes the packet. So hiding a
 /// header gains the sender nothing.
 #[inline(always)]
-pub fn classify(tables: &impl Tables, case: &Case) -> Option<u32> {
-    let rows = select_rows(tables, tables.link(case.link_index)?, &case.packet)?;
-    let possible = first_common_bit(tables, &rows, rows.link)?;
-    let Some(&decidable) = tables.anchors().classifier.decidable_rows.get(index(case.packet.depth as u8)) else {
+pub fn classify<T: Tables>(tables: &T, link: &Link, packet: &Packet) -> Option<u32> {
+    if T::IS_FLAT && tables.layout().row_words == 1 && packet.depth == Depth::Complete {
+        return classify_in_one_word(tables, link, packet);
+    }
+    let rows = select_rows(tables, link, packet)?;
+    let possible = first_common_bit(tables, &rows, None)?;
+    if packet.depth == Depth::Complete {
         return Some(possible);
-    };
-    match first_common_bit(tables, &rows, decidable) {
+    }
+    let decidable = *tables.anchors().classifier.decidable_rows.get(index(packet.depth as u8))?;
+    match first_common_bit(tables, &rows, Some(decidable)) {
         Some(certain) if tables.rule(certain)?.allowance_bps < tables.rule(possible)?.allowance_bps => Some(certain),
         _ => Some(possible),
     }
+}
+
+/// With up to 64 rules no row need be kept, and a packet that no rule wants is let go early.
+#[inline(always)]
+fn classify_in_one_word(tables: &impl Tables, link: &Link, packet: &Packet) -> Option<u32> {
+    let mut rules = tables.word(link.row(packet) + 1)?;
+    for_each_named_field!(tables.layout(), |field| {
+        let mut accepting = tables.word(select_row(tables, field, field.value(packet), packet)? + 1)?;
+        if field == Field::Port {
+            accepting |= tables.word(select_row(tables, field, Wide::narrow(packet.src_port), packet)? + 1)?;
+        }
+        rules &= accepting;
+        (rules != 0).then_some(())?;
+    });
+    (rules != 0).then(|| rules.trailing_zeros())
 }
 
 #[inline(always)]
@@ -144,7 +162,7 @@ fn select_row(tables: &impl Tables, field: Field, value: Wide, packet: &Packet) 
 }
 
 #[inline(always)]
-fn first_common_bit(tables: &impl Tables, rows: &Rows, extra_row: u32) -> Option<u32> {
+fn first_common_bit(tables: &impl Tables, rows: &Rows, extra_row: Option<u32>) -> Option<u32> {
     let row_words = tables.layout().row_words;
     let mut candidates = if row_words == 1 { 1 } else { common_bits(tables, rows, extra_row, 0)? };
     for _ in 0..row_words {
@@ -162,8 +180,11 @@ fn first_common_bit(tables: &impl Tables, rows: &Rows, extra_row: u32) -> Option
 }
 
 #[inline(always)]
-fn common_bits(tables: &impl Tables, rows: &Rows, extra_row: u32, word: u32) -> Option<u64> {
-    let mut common = tables.word(rows.link + word)? & tables.word(extra_row + word)?;
+fn common_bits(tables: &impl Tables, rows: &Rows, extra_row: Option<u32>, word: u32) -> Option<u64> {
+    let mut common = tables.word(rows.link + word)?;
+    if let Some(row) = extra_row {
+        common &= tables.word(row + word)?;
+    }
     for_each_named_field!(tables.layout(), |field| {
         let other = if field == Field::Port { tables.word(rows.other_port + word)? } else { 0 };
         common &= tables.word(rows.fields[field as usize] + word)? | other;

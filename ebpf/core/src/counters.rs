@@ -35,6 +35,10 @@ pub struct RuleCounters {
     /// Packets whose key found no slot in the flow table.
     pub overflow: Tally,
     pub ecn_marked: Tally,
+    /// Of a banned key. These and the next also count as exceeding.
+    pub banned: Tally,
+    /// New connections, while a breaker was open.
+    pub rejected: Tally,
     /// Packets that waited in the shaper.
     pub delayed: Tally,
     /// The sum of their waits. It wraps.

@@ -2,7 +2,7 @@
 
 use crate::{
     bucket::Profile,
-    case::{Case, Fate, Ruling, SHARED_SLOT},
+    case::{Case, Fate, Ruling, SHARED_SLOT, Taker},
     clock::Clock,
     fragments,
     frame::Frame,
@@ -13,7 +13,7 @@ use crate::{
     shape::lane_class,
     share::{Request, Terms, backlog},
     size::{Size, Unit},
-    tables::{ActionKind, Direction, Queue, Rule, RuleKind, Tables, index},
+    tables::{ActionKind, Direction, LEASE_END_WORD, Link, Queue, Rule, RuleKind, Tables, index},
     tree,
 };
 
@@ -34,62 +34,104 @@ pub enum Verdict {
 }
 
 #[inline(always)]
-pub fn decide(tables: &impl Tables, frame: &mut impl Frame, direction: Direction) -> Verdict {
-    let mut case =
-        Case { size: Size::of_single_frame(frame), ifindex: frame.ifindex(), slot: SHARED_SLOT, ..Case::default() };
-    if read_packet(tables, frame, direction, &mut case).is_some() {
-        match screen(tables, &case.packet, direction) {
-            Some(Screening::Blocked) => {
-                tables.count_total(|totals| totals.blocked.count(case.size));
-                return Verdict::Drop;
-            }
-            Some(Screening::Allowed) => {
-                tables.count_total(|totals| totals.allowed.count(case.size));
-                return Verdict::Pass;
-            }
-            None => {}
-        }
-        if let Some(rule) = find_rule(tables, &mut case, direction)
-            && let Some(ruling) = judge(tables, rule, &mut case)
-        {
-            return act(tables, frame, rule, &case, ruling);
+pub fn decide<T: Tables>(tables: &T, frame: &mut impl Frame, direction: Direction) -> Verdict {
+    let ifindex = frame.ifindex();
+    let Some((link_index, link)) = find_link(tables, direction.link_key(ifindex)) else {
+        return pass_unmatched(tables, Size::of_single_frame(frame));
+    };
+    let new_case = || Case { ifindex, link_index, slot: SHARED_SLOT, ..Case::default() };
+    if T::IS_FLAT && link.has_ethernet_header {
+        // A copy of its own, from which the compiler removes all that a plain packet cannot need.
+        let mut case = new_case();
+        if frame.parse_plain(&mut case.packet) {
+            return decide_parsed(tables, frame, link, &mut case, direction);
         }
     }
-    tables.count_total(|totals| totals.unmatched.count(case.size));
-    Verdict::Pass
+    let mut case = new_case();
+    if T::IS_FLAT || !(link.has_ethernet_header && frame.parse_plain(&mut case.packet)) {
+        case.packet = Packet::default();
+        if !frame.parse(link.has_ethernet_header, &mut case.packet) {
+            return pass_unmatched(tables, Size::of_single_frame(frame));
+        }
+        // LLVM indexes by this flag, and the verifier must see that it is 0 or 1.
+        case.packet.is_ipv6 = index(case.packet.is_ipv6.into()) != 0;
+        fragments::track(tables, &mut case.packet);
+    }
+    decide_parsed(tables, frame, link, &mut case, direction)
 }
 
-/// `None` for a frame that carries no IP, or on a link that has no rules.
 #[inline(always)]
-fn read_packet(tables: &impl Tables, frame: &impl Frame, direction: Direction, case: &mut Case) -> Option<()> {
-    let link_key = Wide::narrow(direction.link_key(case.ifindex));
-    case.link_index = tree::find(tables, tables.anchors().link_root, tables.layout().link_height, link_key)? as u32;
-    let link = tables.link(case.link_index)?;
+fn find_link(tables: &impl Tables, key: u32) -> Option<(u32, &Link)> {
+    let index = match tables.anchors().first_link_keys {
+        [first, _] if first == key => 0,
+        [_, second] if second == key => 1,
+        _ => tree::find(tables, tables.anchors().link_root, tables.layout().link_height, Wide::narrow(key))? as u32,
+    };
+    Some((index, tables.link(index)?))
+}
 
-    if !(link.has_ethernet_header && frame.parse_plain(&mut case.packet)) {
-        case.packet = Packet::default();
-        frame.parse(link.has_ethernet_header, &mut case.packet).then_some(())?;
-    }
-    fragments::track(tables, &mut case.packet);
+#[inline(always)]
+fn decide_parsed(
+    tables: &impl Tables,
+    frame: &mut impl Frame,
+    link: &Link,
+    case: &mut Case,
+    direction: Direction,
+) -> Verdict {
     case.size = Size::of(frame, &case.packet, link.mtu_bytes);
     if case.packet.depth != Depth::Complete {
         tables.count_total(|totals| totals.unparsable.count(case.size));
     }
-    Some(())
+    let probe_priority = tables.layout().probe_priority;
+    if probe_priority != 0 && direction == Direction::Egress && frame.priority() == probe_priority {
+        return pass_unmatched(tables, case.size);
+    }
+    match screen(tables, &case.packet, direction) {
+        Some(Screening::Blocked) => {
+            tables.count_total(|totals| totals.blocked.count(case.size));
+            return Verdict::Drop;
+        }
+        Some(Screening::Allowed) => {
+            tables.count_total(|totals| totals.allowed.count(case.size));
+            return Verdict::Pass;
+        }
+        None => {}
+    }
+    if let Some(taker) = find_taker(tables, link, case, direction)
+        && let Some(ruling) = judge(tables, taker, case)
+    {
+        let verdict = act(tables, frame, taker, case, ruling);
+        if is_rejected(tables, taker.rule, case) && !taker.rule.observes {
+            frame.reset_connection(case, direction);
+        }
+        return verdict;
+    }
+    pass_unmatched(tables, case.size)
 }
 
 #[inline(always)]
-fn find_rule<'t>(tables: &'t impl Tables, case: &mut Case, direction: Direction) -> Option<&'t Rule> {
-    match tables.classify(case) {
-        Some(index) => case.rule_index = index,
-        None => (tables.layout().has_subscribers && tables.find_subscriber(case, direction)).then_some(())?,
+fn pass_unmatched(tables: &impl Tables, size: Size) -> Verdict {
+    tables.count_total(|totals| totals.unmatched.count(size));
+    Verdict::Pass
+}
+
+#[inline(always)]
+fn find_taker<'t>(tables: &'t impl Tables, link: &Link, case: &mut Case, direction: Direction) -> Option<Taker<'t>> {
+    if let Some(index) = tables.classify(link, case) {
+        case.rule_index = index;
+        return Some(Taker { rule: tables.rule(index)?, side: None });
     }
-    tables.rule(case.rule_index)
+    let may_be_subscriber =
+        tables.layout().has_subscribers && link.faces_subscribers && case.packet.depth >= Depth::Addresses;
+    (may_be_subscriber && tables.find_subscriber(case, direction)).then_some(())?;
+    let taker = case.taker(tables)?;
+    taker.side?.follow(taker.rule);
+    Some(taker)
 }
 
 /// `None` if the packet goes round the rule.
 #[inline(always)]
-fn judge(tables: &impl Tables, rule: &Rule, case: &mut Case) -> Option<Ruling> {
+fn judge(tables: &impl Tables, taker @ Taker { rule, .. }: Taker, case: &mut Case) -> Option<Ruling> {
     if case.packet.is_neighbor_discovery {
         let allowance = NEIGHBOR_DISCOVERY_ALLOWANCE.at(tables.now_ns());
         if allowance.take(&tables.rule_state(rule.buckets_id)?.neighbor_discovery, case.size.cost(Unit::Bits, 0)) {
@@ -102,21 +144,43 @@ fn judge(tables: &impl Tables, rule: &Rule, case: &mut Case) -> Option<Ruling> {
         RuleKind::Deny => return Some(colored(Color::Yellow)),
         RuleKind::Police | RuleKind::Shape => case.now_ns = tables.now_ns(),
     }
-    let ruling = if shapes(tables, rule) { shape(tables, rule, case) } else { police(tables, rule, case).map(colored) };
+    let (layout, refused) = (tables.layout(), Ruling { fate: Fate::Drop, ..colored(Color::Yellow) });
+    if is_rejected(tables, rule, case) {
+        tables.count(rule.counters_id, |counters| counters.rejected.count(case.size));
+        return Some(refused);
+    }
+    let is_watched = layout.has_watched_keys && rule.keying.is_watched();
+    if is_watched && tables.is_banned(case) {
+        tables.count(rule.counters_id, |counters| counters.banned.count(case.size));
+        return Some(refused);
+    }
+    if layout.has_leases && case.now_ns >= tables.word(LEASE_END_WORD)? {
+        case.surcharge = case.seat(tables, rule).lapse_surcharge;
+    }
+    let ruling =
+        if shapes(tables, rule) { shape(tables, rule, case) } else { police(tables, taker, case).map(colored) };
     if tables.layout().key_words != 0 && rule.keying.slots != 0 && case.slot == SHARED_SLOT {
         tables.count(rule.counters_id, |counters| counters.overflow.count(case.size));
+    }
+    if is_watched {
+        tables.record(case, &ruling?);
     }
     ruling
 }
 
 #[inline(always)]
-fn police(tables: &impl Tables, rule: &Rule, case: &mut Case) -> Option<Color> {
-    let color = tables.police(case)?;
+fn is_rejected(tables: &impl Tables, rule: &Rule, case: &Case) -> bool {
+    tables.layout().can_reject && rule.rejects && case.packet.opens_connection
+}
+
+#[inline(always)]
+fn police(tables: &impl Tables, taker @ Taker { rule, .. }: Taker, case: &mut Case) -> Option<Color> {
+    let color = tables.police(taker, case)?;
     if !case.has_parent(tables, rule) {
         return Some(color);
     }
     let worst = police::algorithm(tables, rule).worst_color();
-    let request = Request { cost: case.size.cost(rule.unit, rule.overhead_bytes), terms: Terms::GuaranteeFirst };
+    let request = Request { cost: case.cost(rule), terms: Terms::GuaranteeFirst };
     if color != worst && !tables.draw(case, &request) {
         tables.give_back(case, color);
         return Some(worst);
@@ -142,7 +206,13 @@ fn shapes(tables: &impl Tables, rule: &Rule) -> bool {
 
 /// Carries out the ruling. Every packet that a rule takes is counted here.
 #[inline(always)]
-fn act(tables: &impl Tables, frame: &mut impl Frame, rule: &Rule, case: &Case, ruling: Ruling) -> Verdict {
+fn act(
+    tables: &impl Tables,
+    frame: &mut impl Frame,
+    Taker { rule, side }: Taker,
+    case: &Case,
+    ruling: Ruling,
+) -> Verdict {
     let Case { packet, size, .. } = case;
     let action = match index(ruling.color as u8) {
         0 => &rule.conform,
@@ -184,7 +254,7 @@ fn act(tables: &impl Tables, frame: &mut impl Frame, rule: &Rule, case: &Case, r
         }
     });
     let is_dropped = !passes && !rule.observes;
-    if let Some(side) = case.side(tables) {
+    if let Some(side) = side {
         (if is_dropped { &side.dropped } else { &side.passed }).count(*size);
     }
     if is_dropped { Verdict::Drop } else { hold(tables, rule, case, ruling).unwrap_or(Verdict::Pass) }

@@ -10,6 +10,7 @@ use crate::{
     hash::{KEY_WORDS, reduce},
     meter::{Buckets, Meter},
     packet::{Packet, Wide},
+    size::Size,
     tables::checked,
     word::Word,
 };
@@ -17,6 +18,8 @@ use crate::{
 /// Slots in a set. A table's slot count is a multiple of it.
 pub const SET_SLOTS: u32 = 4;
 const PROBED_SETS: u32 = 4;
+/// The distances between a key's sets. Short ones keep them in one page of memory.
+const STRIDES: u32 = 4;
 
 /// The element of a table of `n` slots. Cells `0..n` are the slots. The keys are kept apart, for
 /// display only: cell `n + slot` has the addresses and, in a wide table, `2n + slot` the rest.
@@ -31,6 +34,12 @@ pub struct Cell {
 }
 
 impl Cell {
+    /// This only ranks the keys for display, so a count lost in a race is cheaper than a lock.
+    #[inline(always)]
+    pub fn note_offered(&self, size: Size) {
+        self.bytes.set(self.bytes.get() + u64::from(size.bytes));
+    }
+
     #[inline(always)]
     pub fn words(&self) -> [&Word; 4] {
         [&self.tag, &self.buckets.committed, &self.buckets.second, &self.bytes]
@@ -105,7 +114,7 @@ pub struct Keying {
     pub masks: [Key; 2],
     /// 0 for a rule without `per`.
     pub slots: u32,
-    /// 2, or 3 in a wide table.
+    /// 2, or 3 in a wide table, or 4 in a [watched](crate::watch) one.
     pub cells_per_slot: u32,
 }
 
@@ -156,9 +165,15 @@ impl Keying {
         meter: &Meter,
     ) -> Option<Slot<'t>> {
         let tag = hash | 1;
+        // Nearly every packet ends here.
+        let first = reduce((tag >> 32) as u32, self.slots / SET_SLOTS);
+        let first_set = cells.set(first)?;
+        if let Some((index, cell)) = (first * SET_SLOTS..).zip(first_set).find(|(_, cell)| cell.tag.get() == tag) {
+            return Some(Slot { index, cell });
+        }
         // Losing a slot to another key on another CPU is no reason to overflow: look once more.
         for _ in 0..2 {
-            let (index, seen_tag) = match self.probe(cells, tag, meter)? {
+            let (index, seen_tag) = match self.probe(cells, (first, first_set), tag, meter)? {
                 Found::Own(slot) => return Some(slot),
                 Found::Vacant { index, tag } => (index, tag),
             };
@@ -178,12 +193,17 @@ impl Keying {
     /// The slot that holds `tag`, else an unused one, else the one idle for longest.
     /// The choice does not depend on the time, so CPUs that race for one new key meet in one slot.
     #[inline(always)]
-    fn probe<'t>(&self, cells: &impl Cells<'t>, tag: u64, meter: &Meter) -> Option<Found<'t>> {
+    fn probe<'t>(
+        &self,
+        cells: &impl Cells<'t>,
+        (mut set, first_set): (u32, &'t Set),
+        tag: u64,
+        meter: &Meter,
+    ) -> Option<Found<'t>> {
         let sets = self.slots / SET_SLOTS;
-        let mut set = reduce((tag >> 32) as u32, sets);
         let (mut idlest, mut idlest_tokens) = ((0, 0), -1);
-        for _ in 0..PROBED_SETS {
-            for (index, cell) in (set * SET_SLOTS..).zip(cells.set(set)?) {
+        for probe in 0..PROBED_SETS {
+            for (index, cell) in (set * SET_SLOTS..).zip(if probe == 0 { first_set } else { cells.set(set)? }) {
                 // Buckets before tag: whoever sees the charge of a slot's new owner sees the owner too.
                 let idle_tokens = meter.idle_tokens(&cell.buckets);
                 match cell.tag.get() {
@@ -194,7 +214,7 @@ impl Keying {
                     _ => {}
                 }
             }
-            set += reduce(tag as u32, sets / 2) * 2 + 1;
+            set += reduce(tag as u32, (sets / 2).min(STRIDES)) * 2 + 1;
             set -= if set >= sets { sets } else { 0 };
         }
         (idlest_tokens >= 0).then_some(Found::Vacant { index: idlest.0, tag: idlest.1 })

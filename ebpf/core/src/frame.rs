@@ -1,8 +1,11 @@
 //! The packet as a hook presents it.
 
 use crate::{
+    case::Case,
     packet::Packet,
     parse::{parse, parse_plain},
+    remark::updated_checksum,
+    tables::Direction,
 };
 
 /// How the kernel will cut an offloaded aggregate (GSO, GRO) into frames.
@@ -40,8 +43,26 @@ pub trait Frame: Sized {
         self.read(offset)
     }
 
-    /// Overwrites two bytes, and tells whether that worked.
-    fn write(&mut self, offset: u32, bytes: [u8; 2]) -> bool;
+    /// Tells whether that worked.
+    fn write<const N: usize>(&mut self, offset: u32, bytes: [u8; N]) -> bool;
+
+    /// Mends the transport checksum at `offset`, after four of the bytes that it covers have changed.
+    #[inline(always)]
+    fn amend_checksum(&mut self, offset: u32, old: [u8; 4], new: [u8; 4]) -> bool {
+        let ([old, new], Some(sum)) = ([old, new].map(u32::from_be_bytes), self.read(offset)) else { return false };
+        let sum = updated_checksum(u16::from_be_bytes(sum), (old >> 16) as u16, (new >> 16) as u16);
+        self.write(offset, updated_checksum(sum, old as u16, new as u16).to_be_bytes())
+    }
+
+    /// Answers a SYN with a reset, if the hook can send. The frame itself is then of no more use.
+    #[inline(always)]
+    fn reset_connection(&mut self, _case: &Case, _direction: Direction) {}
+
+    /// What a local socket set with `SO_PRIORITY`.
+    #[inline(always)]
+    fn priority(&self) -> u32 {
+        0
+    }
 
     /// Where the IP header starts on a device without Ethernet headers.
     #[inline(always)]

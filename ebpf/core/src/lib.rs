@@ -24,6 +24,7 @@ pub mod packet;
 pub mod parse;
 pub mod police;
 mod remark;
+pub mod reset;
 pub mod screen;
 pub mod shape;
 pub mod share;
@@ -31,6 +32,7 @@ pub mod size;
 pub mod subscriber;
 pub mod tables;
 pub mod tree;
+pub mod watch;
 pub mod word;
 
 pub use decide::{Verdict, decide};

@@ -1,25 +1,25 @@
 //! Policing: finds a packet's buckets, and gives it a colour.
 
 use crate::{
-    bucket::refund,
-    case::{Case, SHARED_SLOT},
+    bucket::{Profile, refund},
+    case::{Case, SHARED_SLOT, Taker},
     early_loss,
     flows::{Cells, Slot},
     meter::{Algorithm, Buckets, Color, Meter},
-    tables::{Rule, RuleState, Tables},
+    tables::{Rule, RuleState, Tables, checked},
+    word::Word,
 };
 
 /// Finds the slot of the packet's key too, so that the meter and the table are looked at once.
 #[inline(always)]
-pub fn police(tables: &impl Tables, case: &mut Case) -> Option<Color> {
-    let (layout, rule) = (tables.layout(), tables.rule(case.rule_index)?);
-    let state = tables.rule_state(rule.buckets_id)?;
-    let meter = meter(tables, rule, case);
-    let buckets = match take_slot(tables, rule, case, &meter) {
-        Some(slot) => &slot.cell.buckets,
-        None => case.side(tables).map_or(&state.shared, |side| &side.buckets),
+pub fn police(tables: &impl Tables, Taker { rule, side }: Taker, case: &mut Case) -> Option<Color> {
+    let (layout, meter) = (tables.layout(), meter(tables, rule, case));
+    let buckets = match (side, take_slot(tables, rule, case, &meter)) {
+        (Some(side), _) => &side.buckets,
+        (None, Some(slot)) => &slot.cell.buckets,
+        (None, None) => &checked(tables.rule_state(rule.buckets_id))?.shared,
     };
-    let cost = case.size.cost(rule.unit, rule.overhead_bytes);
+    let cost = case.cost(rule);
     if rule.loses_early && early_loss::strikes(meter.committed, buckets, case, cost) {
         return Some(Color::Yellow);
     }
@@ -28,8 +28,10 @@ pub fn police(tables: &impl Tables, case: &mut Case) -> Option<Color> {
         meter.color(buckets, cost, if is_color_aware { Color::of_dscp(case.packet.dscp()) } else { Color::Green });
 
     // The key's own meter goes first, so that a greedy key cannot use up the total of the others.
-    let draws_on_total = layout.has_totals && rule.has_total && color != meter.algorithm.worst_color();
-    if draws_on_total && !rule.profiles.total.at(case.now_ns).take(&state.total, cost) {
+    if color != meter.algorithm.worst_color()
+        && let Some((profile, bucket)) = total(tables, rule)
+        && !profile.at(case.now_ns).take(bucket, cost)
+    {
         meter.refund(buckets, cost, color);
         return Some(meter.algorithm.worst_color());
     }
@@ -40,9 +42,9 @@ pub fn police(tables: &impl Tables, case: &mut Case) -> Option<Color> {
 #[inline(always)]
 pub fn give_back(tables: &impl Tables, case: &Case, color: Color) -> Option<()> {
     let rule = tables.rule(case.rule_index)?;
-    let (state, cost) = (tables.rule_state(rule.buckets_id)?, case.size.cost(rule.unit, rule.overhead_bytes));
+    let (state, cost) = (tables.rule_state(rule.buckets_id)?, case.cost(rule));
     meter(tables, rule, case).refund(buckets(tables, rule, state, case), cost, color);
-    rule.has_total.then(|| refund(&state.total, cost.charged))
+    total(tables, rule).map(|(_, bucket)| refund(bucket, cost.charged))
 }
 
 /// Sets the slot of a packet that is to be shaped.
@@ -55,15 +57,32 @@ pub fn find_slot(tables: &impl Tables, case: &mut Case) -> Option<()> {
 /// `None` if the rule has no `per`, or its table no room.
 #[inline(always)]
 fn take_slot<'t>(tables: &'t impl Tables, rule: &Rule, case: &mut Case, meter: &Meter) -> Option<Slot<'t>> {
+    let slot = slot_by(tables, rule, case, meter)?;
+    slot.cell.note_offered(case.size);
+    case.slot = slot.index;
+    Some(slot)
+}
+
+#[inline(always)]
+pub(crate) fn slot_of<'t>(tables: &'t impl Tables, rule: &Rule, case: &Case) -> Option<Slot<'t>> {
+    slot_by(tables, rule, case, &meter(tables, rule, case))
+}
+
+#[inline(always)]
+fn slot_by<'t>(tables: &'t impl Tables, rule: &Rule, case: &Case, meter: &Meter) -> Option<Slot<'t>> {
     let layout = tables.layout();
     (layout.key_words != 0 && rule.keying.slots != 0).then_some(())?;
     let key = rule.keying.key(&case.packet, case.ifindex, layout.key_words);
     let tag = layout.seeds.hash_words(&key, layout.key_words);
-    let slot = rule.keying.slot(&tables.flow_table(rule.buckets_id)?, tag, &key, meter)?;
-    // This only ranks the keys for display, so a count lost in a race is cheaper than a lock.
-    slot.cell.bytes.set(slot.cell.bytes.get() + u64::from(case.size.bytes));
-    case.slot = slot.index;
-    Some(slot)
+    rule.keying.slot(&tables.flow_table(rule.buckets_id)?, tag, &key, meter)
+}
+
+/// The profile and the bucket of the rule's `total`.
+#[inline(always)]
+pub(crate) fn total<'t>(tables: &'t impl Tables, rule: &Rule) -> Option<(&'t Profile, &'t Word)> {
+    (tables.layout().has_totals && rule.has_total).then_some(())?;
+    let holder = checked(tables.rule(rule.total_holder))?;
+    Some((&holder.profiles.total, &checked(tables.rule_state(holder.buckets_id))?.total))
 }
 
 #[inline(always)]

@@ -6,7 +6,7 @@ use crate::{
 };
 
 const ECN_MASK: u8 = 0b11;
-const IPV4_CHECKSUM_OFFSET: u32 = 10;
+pub(crate) const IPV4_CHECKSUM_OFFSET: u32 = 10;
 
 /// Tells whether the packet now carries `dscp`.
 #[inline(always)]
@@ -45,7 +45,7 @@ fn set_traffic_class(frame: &mut impl Frame, packet: &Packet, class: u8) -> Opti
 
 /// Equation 3 of RFC 1624.
 #[inline(always)]
-fn updated_checksum(checksum: u16, old: u16, new: u16) -> u16 {
+pub(crate) fn updated_checksum(checksum: u16, old: u16, new: u16) -> u16 {
     let sum = u32::from(!checksum) + u32::from(!old) + u32::from(new);
     let sum = (sum & 0xffff) + (sum >> 16);
     !((sum + (sum >> 16)) as u16)

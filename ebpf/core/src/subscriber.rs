@@ -6,7 +6,6 @@ use crate::{
     case::{Case, SHARED_SLOT},
     hash::{mix, reduce},
     meter::Buckets,
-    packet::Depth,
     share::{Member, Seat},
     size::Size,
     tables::{Direction, Rule, Tables, checked},
@@ -85,23 +84,25 @@ pub fn leaf(account: u32, cohort: u32) -> u64 {
 /// Fills in the case's subscriber and plan.
 #[inline(always)]
 pub fn find(tables: &impl Tables, case: &mut Case, direction: Direction) -> Option<()> {
-    let packet = &case.packet;
-    (tables.link(case.link_index)?.faces_subscribers && packet.depth >= Depth::Addresses).then_some(())?;
-    let address = if direction == Direction::Ingress { packet.src } else { packet.dst };
-    let root = tables.anchors().subscribers.of(packet.is_ipv6);
+    let address = if direction == Direction::Ingress { case.packet.src } else { case.packet.dst };
+    let root = tables.anchors().subscribers.of(case.packet.is_ipv6);
     let leaf = tree::find(tables, root, tables.layout().subscriber_height, address).filter(|&leaf| leaf != 0)?;
     case.cohort = 2 * (leaf >> 32) as u32 + direction as u32;
     case.account = leaf as u32;
     case.rule_index = tables.cohort(case.cohort)?.rule_index;
-
-    let (side, lineage) = (case.side(tables)?, tables.rule(case.rule_index)?.lineage);
-    if side.lineage.get() != lineage {
-        // A level means nothing against the clock of another plan, so it starts full.
-        side.buckets.committed.set(0);
-        side.buckets.second.set(0);
-        side.lineage.set(lineage);
-    }
     Some(())
+}
+
+impl Side {
+    /// A level means nothing against the clock of another plan, so after a change it starts full.
+    #[inline(always)]
+    pub fn follow(&self, plan: &Rule) {
+        if self.lineage.get() != plan.lineage {
+            self.buckets.committed.set(0);
+            self.buckets.second.set(0);
+            self.lineage.set(plan.lineage);
+        }
+    }
 }
 
 /// A lane's word holds its account under the time, in units of this, until which it is in use.

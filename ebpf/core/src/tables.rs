@@ -8,7 +8,7 @@ use bytemuck::{NoUninit, Pod, Zeroable};
 
 use crate::{
     bucket::{Profile, Supply},
-    case::{Case, Ruling},
+    case::{Case, Ruling, Taker},
     classify::{Classifier, Field, MAX_RULES, classify},
     counters::{RuleCounters, Totals},
     flows::{Cells, Keying},
@@ -24,6 +24,7 @@ use crate::{
     size::Unit,
     subscriber::{self, Account, Cohort},
     tree::{AddressRoots, Branch},
+    watch,
     word::Word,
 };
 
@@ -32,6 +33,9 @@ pub const RULE_IDS: u32 = 2 * MAX_RULES as u32;
 
 /// The word that holds the time when [`Layout::has_virtual_clock`] is set.
 pub const VIRTUAL_CLOCK_WORD: u32 = 0;
+/// The word that holds when the cluster's lease ends. The daemon moves it on while the policy runs.
+pub const LEASE_END_WORD: u32 = 1;
+pub const RESERVED_WORDS: u32 = 2;
 
 /// An enum's value as an index. LLVM knows the enum's range and would drop the bounds check, which
 /// the verifier then misses.
@@ -48,7 +52,10 @@ pub(crate) fn checked<T>(element: Option<&T>) -> Option<&T> {
 
 /// BPF maps in the kernel, vectors on the host.
 pub trait Tables: Sized {
-    fn layout(&self) -> &Layout;
+    /// See [`Layout::is_flat`].
+    const IS_FLAT: bool = false;
+
+    fn layout(&self) -> Layout;
     fn anchors(&self) -> &Anchors;
     /// The trees and rows of the classifier.
     fn word(&self, index: u32) -> Option<u64>;
@@ -68,11 +75,11 @@ pub trait Tables: Sized {
     fn now_ns(&self) -> u64;
 
     // The larger stages are called through here, so that the kernel side can make each a function that
-    // the verifier checks on its own.
+    // the verifier checks on its own. Such a function takes only the case, and looks the rest up again.
 
     #[inline(always)]
-    fn classify(&self, case: &Case) -> Option<u32> {
-        classify(self, case)
+    fn classify(&self, link: &Link, case: &Case) -> Option<u32> {
+        classify(self, link, &case.packet)
     }
 
     #[inline(always)]
@@ -81,8 +88,8 @@ pub trait Tables: Sized {
     }
 
     #[inline(always)]
-    fn police(&self, case: &mut Case) -> Option<Color> {
-        police(self, case)
+    fn police(&self, taker: Taker, case: &mut Case) -> Option<Color> {
+        police(self, taker, case)
     }
 
     #[inline(always)]
@@ -119,6 +126,16 @@ pub trait Tables: Sized {
     fn take_turn(&self, case: &mut Case, dues: &Dues) {
         case.turn = backlog::take_turn(self, case, dues).unwrap_or_default();
     }
+
+    #[inline(always)]
+    fn is_banned(&self, case: &Case) -> bool {
+        watch::find_ban(self, case).is_some()
+    }
+
+    #[inline(always)]
+    fn record(&self, case: &Case, ruling: &Ruling) {
+        watch::record(self, case, ruling);
+    }
 }
 
 /// What a policy asks of the program. The verifier sees these values, and removes the code that they
@@ -148,6 +165,43 @@ pub struct Layout {
     pub has_lanes: bool,
     /// The most ancestors that any rule or subscriber has.
     pub group_depth: u8,
+    /// The daemon's own probes leave with this priority, and meet no rule; 0 if there are none.
+    pub probe_priority: u32,
+    pub has_leases: bool,
+    /// See [`watch`].
+    pub has_watched_keys: bool,
+    /// Whether any rule may come to reject connections.
+    pub can_reject: bool,
+    pub padding: u8,
+}
+
+impl Layout {
+    /// Whether the flat programs serve it: those that have no stages, and so make no calls.
+    pub fn is_flat(&self) -> bool {
+        /// The verifier walks every path through the classifier and on through the rest.
+        const MAX_CLASSIFIER_STEPS: u32 = 16;
+        *self == self.flattened() && self.field_heights.iter().sum::<u32>() <= MAX_CLASSIFIER_STEPS
+    }
+
+    /// Without what the flat programs lack.
+    #[inline(always)]
+    pub fn flattened(self) -> Self {
+        let [src, dst, protocol, src_port, dst_port, .., port] = self.field_heights;
+        let field_heights = [src, dst, protocol, src_port, dst_port, 0, 0, 0, 0, 0, port];
+        Self {
+            field_heights,
+            has_shaped_rules: false,
+            has_lanes: false,
+            group_depth: 0,
+            probe_priority: 0,
+            has_leases: false,
+            has_watched_keys: false,
+            can_reject: false,
+            has_three_color_rules: false,
+            key_words: self.key_words & 0b11111,
+            ..self
+        }
+    }
 }
 
 /// Where things start among a policy's words.
@@ -156,6 +210,8 @@ pub struct Layout {
 pub struct Anchors {
     /// From [`Direction::link_key`] to the index of a [`Link`].
     pub link_root: Branch,
+    /// The keys of the first links, which need no search; 0 where there is none.
+    pub first_link_keys: [u32; 2],
     pub screen: AddressRoots,
     /// They lead to a [`subscriber::leaf`].
     pub subscribers: AddressRoots,
@@ -258,7 +314,11 @@ pub struct Rule {
     pub has_total: bool,
     /// See [`early_loss`](crate::early_loss).
     pub loses_early: bool,
-    pub padding: [u8; 7],
+    /// It answers each new TCP connection with a reset.
+    pub rejects: bool,
+    pub padding: [u8; 2],
+    /// The index of the rule whose `total` it draws on: itself, unless it is for a named key.
+    pub total_holder: u32,
     pub conform: Action,
     pub exceed: Action,
     pub violate: Action,

@@ -7,14 +7,16 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use sluis_core::{
-    case::{Case, Ruling},
+    case::{Case, Ruling, Taker},
+    classify::classify,
     counters::{RuleCounters, Totals},
     flows::{Cells, Set},
     fragments::FRAGMENT_SLOTS,
     meter::Color,
+    police::police,
     shape::flow::{FlowEntry, QUEUED_FLOW_SLOTS},
     share::{Request, backlog::Dues},
-    subscriber::{ACCOUNT_PAGES, ACCOUNTS_PER_PAGE, Account, Cohort, LANE_WORDS},
+    subscriber::{self, ACCOUNT_PAGES, ACCOUNTS_PER_PAGE, Account, Cohort, LANE_WORDS},
     tables::{Anchors, Direction, Layout, Link, RULE_IDS, Rule, RuleState, Tables, VIRTUAL_CLOCK_WORD},
     word::Word,
 };
@@ -68,7 +70,11 @@ static COUNTERS: PerCpuArray<RuleCounters, { RULE_IDS as usize }> = PerCpuArray:
 #[btf_map]
 static TOTALS: PerCpuArray<Totals, 1> = PerCpuArray::new();
 
-pub struct Maps;
+/// With `IS_FLAT`, the stages are inlined: see [`Layout::is_flat`].
+pub struct Maps<const IS_FLAT: bool>;
+
+pub const FLAT: Maps<true> = Maps;
+pub const STAGED: Maps<false> = Maps;
 
 struct FlowCells(&'static FlowTable);
 
@@ -81,12 +87,14 @@ impl<'t> Cells<'t> for FlowCells {
     }
 }
 
-impl Tables for Maps {
+impl<const IS_FLAT: bool> Tables for Maps<IS_FLAT> {
+    const IS_FLAT: bool = IS_FLAT;
+
     #[inline(always)]
-    fn layout(&self) -> &Layout {
-        let layout = &raw const LAYOUT;
+    fn layout(&self) -> Layout {
         // SAFETY: the section is frozen before the program is loaded, so nothing writes to it.
-        unsafe { &*layout }
+        let layout = unsafe { LAYOUT };
+        if IS_FLAT { layout.flattened() } else { layout }
     }
 
     #[inline(always)]
@@ -169,8 +177,8 @@ impl Tables for Maps {
     }
 
     #[inline(always)]
-    fn classify(&self, case: &Case) -> Option<u32> {
-        found(stages::sluis_classify(case))
+    fn classify(&self, link: &Link, case: &Case) -> Option<u32> {
+        if IS_FLAT { classify(self, link, &case.packet) } else { found(stages::sluis_classify(case)) }
     }
 
     #[inline(always)]
@@ -184,7 +192,10 @@ impl Tables for Maps {
     }
 
     #[inline(always)]
-    fn police(&self, case: &mut Case) -> Option<Color> {
+    fn police(&self, taker: Taker, case: &mut Case) -> Option<Color> {
+        if IS_FLAT {
+            return police(self, taker, case);
+        }
         let number = stages::sluis_police(case);
         [Color::Green, Color::Yellow, Color::Red].into_iter().find(|&color| color as u32 == number)
     }
@@ -197,6 +208,9 @@ impl Tables for Maps {
 
     #[inline(always)]
     fn find_subscriber(&self, case: &mut Case, direction: Direction) -> bool {
+        if IS_FLAT {
+            return subscriber::find(self, case, direction).is_some();
+        }
         found(stages::sluis_find_subscriber(case, direction as u32)).is_some()
     }
 
@@ -218,6 +232,16 @@ impl Tables for Maps {
     #[inline(always)]
     fn take_turn(&self, case: &mut Case, dues: &Dues) {
         stages::sluis_take_turn(case, dues);
+    }
+
+    #[inline(always)]
+    fn is_banned(&self, case: &Case) -> bool {
+        found(stages::sluis_find_ban(case)).is_some()
+    }
+
+    #[inline(always)]
+    fn record(&self, case: &Case, ruling: &Ruling) {
+        stages::sluis_record(case, ruling);
     }
 }
 

@@ -1,46 +1,71 @@
 //! The TC programs, for TCX and clsact alike.
+//!
+//! aya wraps each program in a function. Unless it is inlined there, every packet pays for a call.
 
 use core::mem::MaybeUninit;
 
 use aya_ebpf::{
-    bindings::{__sk_buff, BPF_F_RECOMPUTE_CSUM, TC_ACT_SHOT, TC_ACT_UNSPEC, bpf_hdr_start_off::BPF_HDR_START_NET},
-    helpers::{bpf_skb_load_bytes, bpf_skb_load_bytes_relative, bpf_skb_store_bytes},
+    bindings::{
+        __sk_buff, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM, TC_ACT_SHOT, TC_ACT_UNSPEC,
+        bpf_hdr_start_off::BPF_HDR_START_NET,
+    },
+    helpers::{
+        bpf_clone_redirect, bpf_l4_csum_replace, bpf_skb_load_bytes, bpf_skb_load_bytes_relative, bpf_skb_store_bytes,
+    },
     macros::classifier,
     programs::TcContext,
 };
 use sluis_core::{
-    Verdict, decide,
+    Verdict,
+    case::Case,
+    decide,
     frame::{Frame, Segmentation},
     packet::Packet,
     parse::parse,
-    tables::Direction,
+    reset,
+    tables::{Direction, Tables},
 };
 
 use crate::{
     hold::{NOTE_DROP, hold_here, hold_on_ifb, leave_note, redirect_to_ifb},
-    maps::Maps,
+    maps::{FLAT, STAGED},
     peek::peek,
-    stages::borrow_mut,
+    stages::{borrow, borrow_mut},
 };
 
 #[classifier]
+#[inline(always)]
 pub fn sluis_ingress(context: TcContext) -> i32 {
-    run(Skb(context.skb.skb), Direction::Ingress)
+    run(&STAGED, Skb(context.skb.skb), Direction::Ingress)
 }
 
 #[classifier]
+#[inline(always)]
 pub fn sluis_egress(context: TcContext) -> i32 {
-    run(Skb(context.skb.skb), Direction::Egress)
+    run(&STAGED, Skb(context.skb.skb), Direction::Egress)
+}
+
+#[classifier]
+#[inline(always)]
+pub fn sluis_flat_in(context: TcContext) -> i32 {
+    run(&FLAT, Skb(context.skb.skb), Direction::Ingress)
+}
+
+#[classifier]
+#[inline(always)]
+pub fn sluis_flat_out(context: TcContext) -> i32 {
+    run(&FLAT, Skb(context.skb.skb), Direction::Egress)
 }
 
 /// For shaping on a kernel whose IFB drops what a program redirects to it. This runs as a plain
 /// classifier: a packet that it matches meets a `mirred` action, and any other goes to the next filter.
 #[classifier]
+#[inline(always)]
 pub fn sluis_mirred(context: TcContext) -> i32 {
     const NO_MATCH: i32 = 0;
     const MATCH: i32 = -1;
     let mut skb = Skb(context.skb.skb);
-    match decide(&Maps, &mut skb, Direction::Ingress) {
+    match decide(&STAGED, &mut skb, Direction::Ingress) {
         Verdict::Pass => return NO_MATCH,
         Verdict::Drop => leave_note(skb.0, NOTE_DROP),
         Verdict::Hold { queue, departure_ns, class } => hold_on_ifb(skb.0, queue, departure_ns, class),
@@ -55,8 +80,8 @@ pub fn sluis_idle_tc(_context: TcContext) -> i32 {
 }
 
 #[inline(always)]
-fn run(mut skb: Skb, direction: Direction) -> i32 {
-    match decide(&Maps, &mut skb, direction) {
+fn run(tables: &impl Tables, mut skb: Skb, direction: Direction) -> i32 {
+    match decide(tables, &mut skb, direction) {
         // Not TC_ACT_OK, which would hide the packet from the programs after us.
         Verdict::Pass => TC_ACT_UNSPEC,
         Verdict::Drop => TC_ACT_SHOT,
@@ -88,6 +113,19 @@ macro_rules! field {
 pub extern "C" fn sluis_parse_skb(skb: *mut __sk_buff, has_ethernet_header: u32, packet: *mut Packet) -> u32 {
     let Some(packet) = borrow_mut(packet) else { return 0 };
     parse(&Skb(skb), has_ethernet_header != 0, packet).into()
+}
+
+/// Sends a copy, so that it also works in [`sluis_mirred`], which cannot redirect.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn sluis_reset(skb: *mut __sk_buff, case: *const Case, redirect_flags: u32) -> u32 {
+    let Some(case) = borrow(case).filter(|_| STAGED.layout().can_reject) else { return 0 };
+    let Some(link) = STAGED.link(case.link_index) else { return 0 };
+    if reset::rewrite(&mut Skb(skb), &case.packet, link.has_ethernet_header).is_none() {
+        return 0;
+    }
+    // SAFETY: the helper takes no pointer but the context.
+    unsafe { bpf_clone_redirect(skb, case.ifindex, redirect_flags.into()) as u32 }
 }
 
 impl Frame for Skb {
@@ -123,9 +161,29 @@ impl Frame for Skb {
     }
 
     #[inline(always)]
-    fn write(&mut self, offset: u32, bytes: [u8; 2]) -> bool {
-        // SAFETY: the helper checks the offset, and reads two bytes from a two-byte array.
-        unsafe { bpf_skb_store_bytes(self.0, offset, bytes.as_ptr().cast(), 2, BPF_F_RECOMPUTE_CSUM.into()) == 0 }
+    fn write<const N: usize>(&mut self, offset: u32, bytes: [u8; N]) -> bool {
+        // SAFETY: the helper checks the offset, and reads N bytes from an array of N.
+        unsafe {
+            bpf_skb_store_bytes(self.0, offset, bytes.as_ptr().cast(), N as u32, BPF_F_RECOMPUTE_CSUM.into()) == 0
+        }
+    }
+
+    /// The helper knows whether the checksum has yet to be computed.
+    #[inline(always)]
+    fn amend_checksum(&mut self, offset: u32, old: [u8; 4], new: [u8; 4]) -> bool {
+        let (old, new) = (u32::from_ne_bytes(old), u32::from_ne_bytes(new));
+        // SAFETY: the helper checks the offset, and takes no pointer but the context.
+        unsafe { bpf_l4_csum_replace(self.0, offset, old.into(), new.into(), 4) == 0 }
+    }
+
+    #[inline(always)]
+    fn reset_connection(&mut self, case: &Case, direction: Direction) {
+        sluis_reset(self.0, case, if direction == Direction::Egress { BPF_F_INGRESS } else { 0 });
+    }
+
+    #[inline(always)]
+    fn priority(&self) -> u32 {
+        field!(self, priority)
     }
 
     /// An IP tunnel presents a packet with its outer headers still in front.

@@ -11,13 +11,35 @@ use aya_ebpf::{
     macros::xdp,
     programs::XdpContext,
 };
-use sluis_core::{Verdict, decide, frame::Frame, packet::Packet, parse::parse, tables::Direction};
+use sluis_core::{
+    Verdict, decide,
+    frame::Frame,
+    packet::Packet,
+    parse::parse,
+    tables::{Direction, Tables},
+};
 
-use crate::{maps::Maps, peek::peek, stages::borrow_mut};
+use crate::{
+    maps::{FLAT, STAGED},
+    peek::peek,
+    stages::borrow_mut,
+};
 
 #[xdp(frags)]
+#[inline(always)]
 pub fn sluis_xdp(context: XdpContext) -> u32 {
-    match decide(&Maps, &mut Buffer(context), Direction::Ingress) {
+    run(&STAGED, context)
+}
+
+#[xdp(frags)]
+#[inline(always)]
+pub fn sluis_flat_xdp(context: XdpContext) -> u32 {
+    run(&FLAT, context)
+}
+
+#[inline(always)]
+fn run(tables: &impl Tables, context: XdpContext) -> u32 {
+    match decide(tables, &mut Buffer(context), Direction::Ingress) {
         // The daemon puts no shaping rule on XDP.
         Verdict::Pass | Verdict::Hold { .. } => XDP_PASS,
         Verdict::Drop => XDP_DROP,
@@ -77,8 +99,8 @@ impl Frame for Buffer {
     }
 
     #[inline(always)]
-    fn write(&mut self, offset: u32, mut bytes: [u8; 2]) -> bool {
-        // SAFETY: the helper checks the offset, and reads two bytes from a two-byte array.
-        unsafe { bpf_xdp_store_bytes(self.0.ctx, offset, bytes.as_mut_ptr().cast(), 2) == 0 }
+    fn write<const N: usize>(&mut self, offset: u32, mut bytes: [u8; N]) -> bool {
+        // SAFETY: the helper checks the offset, and reads N bytes from an array of N.
+        unsafe { bpf_xdp_store_bytes(self.0.ctx, offset, bytes.as_mut_ptr().cast(), N as u32) == 0 }
     }
 }

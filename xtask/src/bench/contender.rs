@@ -9,6 +9,8 @@ use sluis_lab::{
     topology::Network,
 };
 
+use super::test_run;
+
 pub const PER_SOURCE: &str = r#"per = "src"; cir = "10gbit""#;
 const NFT_LIMIT: &str = "rate over 1000 mbytes/second";
 
@@ -42,6 +44,13 @@ impl Contender {
         Self::new("bare", sources, |bare| {
             bare.network.receiver.namespace.try_run("ip -json -statistics link show rx0").json()[0]["stats64"]["rx"]["packets"].as_u64().unwrap()
         })
+    }
+
+    /// What the hook costs by itself, which no program can go under.
+    pub fn empty_program(sources: Sources) -> Self {
+        let contender = Self { name: "an empty program", ..Self::bare(sources) };
+        test_run::attach_empty_program(&contender.network.receiver);
+        contender
     }
 
     /// The last rule or plan of `policy` is the one that must take the packets.

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use indicatif::ProgressBar;
 use serde::Serialize;
 use sluis_lab::blast::Sources;
@@ -16,8 +16,8 @@ use super::{
     test_run,
 };
 
-const ROUNDS: usize = 101;
-const PACKETS_PER_ROUND: usize = 4096;
+const ROUNDS: usize = 1001;
+const PACKETS_PER_ROUND: usize = 1024;
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -66,6 +66,7 @@ const CASES: [Case; 8] = [
                 Contender::sluis_rule("sluis", sources, r#"cir = "10gbit""#),
                 Contender::nftables_limit(sources),
                 Contender::tbf(sources),
+                Contender::empty_program(sources),
             ]
         },
     },
@@ -129,7 +130,7 @@ const CASES: [Case; 8] = [
     },
 ];
 
-pub fn run(results: &Path) -> Result<()> {
+pub fn run(results: &Path, only: &str) -> Result<()> {
     let headings = [
         "",
         "         sluis, ns",
@@ -142,7 +143,7 @@ pub fn run(results: &Path) -> Result<()> {
     ];
     let table = Table::start("Cost added to a veth path, 64-byte packets: median (quartiles)", 24, headings);
     let mut outcomes = Vec::new();
-    for case in &CASES {
+    for case in CASES.iter().filter(|case| case.title.contains(only)) {
         let outcome = measure(case);
         let (ours, peers) = (outcome.added_ns[0].1, &outcome.added_ns[1..]);
         let against = |peer: Option<&(&str, Spread)>| {
@@ -170,6 +171,7 @@ pub fn run(results: &Path) -> Result<()> {
         }
         outcomes.push(outcome);
     }
+    ensure!(!outcomes.is_empty(), "no case has {only:?} in its title");
     fs::write(results.join("cost.json"), serde_json::to_string_pretty(&outcomes)?)?;
     plot::costs(&results.join("cost.svg"), &outcomes)?;
     println!(

@@ -27,6 +27,9 @@ use crate::{
 pub struct Arguments {
     /// All of them if none is named
     sections: Vec<Section>,
+    /// Of `cost`, only the cases with this in their title
+    #[arg(long, default_value = "")]
+    only: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -48,14 +51,14 @@ enum Section {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let sections = if arguments.sections.is_empty() { Section::value_variants() } else { &arguments.sections };
     if root::is_in_lab() {
-        return sections.iter().try_for_each(|section| section.measure());
+        return sections.iter().try_for_each(|section| section.measure(&arguments.only));
     }
     let (this, sluis) = (env::current_exe()?, build::sluis(Profile::Release)?);
     tools::install_missing(&[tools::IP, tools::IPERF3, tools::PING, tools::NFT, tools::IPTABLES])?;
     std::fs::create_dir_all(results_folder())?;
     for &section in sections {
         let name = section.to_possible_value().context("the section has no name")?;
-        let words = ["bench", name.get_name()];
+        let words = ["bench", name.get_name(), "--only", &arguments.only];
         match section {
             // Minimal kernels have neither the peers nor netem.
             Section::Shaping => Machine::prepare(Kernel::Linux6_12)?.run(&this, &words, &[], &sluis, Clock::Counted)?,
@@ -70,9 +73,9 @@ fn results_folder() -> PathBuf {
 }
 
 impl Section {
-    fn measure(self) -> Result<()> {
+    fn measure(self, only: &str) -> Result<()> {
         match self {
-            Self::Cost => cost::run(&results_folder())?,
+            Self::Cost => cost::run(&results_folder(), only)?,
             Self::Cpus => cpus::run(),
             Self::Memory => memory::run(),
             Self::Control => control::run(),

@@ -6,7 +6,7 @@ use std::{
 };
 
 use aya::programs::{SchedClassifier, TcAttachType};
-use sluis_lab::blast::Frames;
+use sluis_lab::{blast::Frames, topology::Host};
 
 use super::{contender::Contender, spread::Spread};
 
@@ -52,6 +52,16 @@ fn mean_ns(program: BorrowedFd, ifindex: u32, frames: &mut Frames) -> f64 {
         (request[4] >> 32).min(2000)
     };
     (0..RUNS_PER_ROUND).map(run).sum::<u64>() as f64 / RUNS_PER_ROUND as f64
+}
+
+/// On the host's ingress, until its interface goes.
+pub fn attach_empty_program(host: &Host) {
+    const PROGRAM_ATTACH: i32 = 8;
+    const TCX_INGRESS: u64 = 46;
+    let (ifindex, program) = (host.namespace.ifindex(host.interface), empty_program());
+    let mut request = [u64::from(ifindex) | (program.as_raw_fd() as u64) << 32, TCX_INGRESS, 0, 0, 0, 0, 0, 0];
+    // SAFETY: the request holds no address.
+    host.namespace.enter(|| unsafe { bpf(PROGRAM_ATTACH, &mut request) });
 }
 
 fn empty_program() -> OwnedFd {

@@ -3,6 +3,7 @@
 use sluis_core::{share::PRIORITIES, size::Unit, tables::Direction};
 
 use super::{
+    controls::{CONTROL_KEYS, Declared, read_controls},
     limit::read_burst,
     rule::parse_name,
     value::{Table, Value},
@@ -18,14 +19,18 @@ use crate::{
 
 pub const SHARE_KEYS: &[&str] = &["parent", "ceil", "priority"];
 
-pub fn read_group(table: &Table) -> Option<Rule> {
-    table.reject_unknown_keys(&[&["name", "cir", "bc"], SHARE_KEYS].concat(), |_| None);
+pub fn read_group(table: &Table, declared: &Declared) -> Option<Rule> {
+    table.reject_unknown_keys(&[&["name", "cir", "bc"], SHARE_KEYS, CONTROL_KEYS].concat(), |_| None);
     let name = table.require("name", r#"name = "uplink""#).and_then(|value| value.parsed(parse_name));
     let cir = table.require("cir", r#"a rate such as cir = "100mbit""#).and_then(|value| value.parsed(parse_bit_rate));
     let bc = table.read("bc", |value| read_burst(value, cir, 1));
     let limit = cir.map(|cir| Limit { bc, ..Limit::plain(cir) });
     let share = read_share(table, limit.as_ref());
-    Some(Rule { share, ..Rule::new(Role::Group, name?, Direction::Egress, Treatment::Limit(limit?)) })
+    let controls = read_controls(table, limit.as_ref()?, declared);
+    if controls.can_reject() {
+        table.forbid(&["fallback"], "can reject only in a rule", "give a rate, or put `breaker` in the group's rules");
+    }
+    Some(Rule { share, controls, ..Rule::new(Role::Group, name?, Direction::Egress, Treatment::Limit(limit?)) })
 }
 
 pub fn read_share(table: &Table, limit: Option<&Limit>) -> Share {

@@ -136,7 +136,7 @@ fn read_marker(table: &Table, cir: Option<Rate>, pir: Option<Rate>, eir: Option<
     }
 }
 
-fn read_rate_beside(value: &Value, cir: Option<Rate>) -> Option<Rate> {
+pub fn read_rate_beside(value: &Value, cir: Option<Rate>) -> Option<Rate> {
     let rate = value.parsed(parse::rate)?;
     require_unit(value, rate.unit, cir)?;
     Some(rate)

@@ -1,7 +1,11 @@
 //! From files to a [`Policy`], or to all that is wrong with them.
 
+mod breakers;
+mod cluster;
+mod controls;
 mod files;
 mod groups;
+mod keys;
 mod limit;
 mod lists;
 mod matching;
@@ -16,6 +20,7 @@ use sluis_core::{classify::MAX_RULES, tables::Direction};
 use toml::de::DeTable;
 
 use self::{
+    controls::Declared,
     lists::Lists,
     value::{Context, Table},
 };
@@ -60,10 +65,13 @@ fn read_sources(sources: Vec<Source>) -> Result<Loaded, Diagnostics> {
     let roots: Vec<_> =
         contexts.iter().zip(&documents).map(|(context, entries)| Table { context, entries, span: 0..0 }).collect();
     for root in &roots {
-        root.reject_unknown_keys(&["rule", "group", "plan", "subscribers", "list", "interface", "metrics"], |value| {
-            (!value.toml.is_table() && !value.toml.is_array())
-                .then(|| "put a line [[rule]] above a rule's keys".to_owned())
-        });
+        root.reject_unknown_keys(
+            &["rule", "group", "plan", "subscribers", "list", "interface", "metrics", "breaker", "cluster"],
+            |value| {
+                (!value.toml.is_table() && !value.toml.is_array())
+                    .then(|| "put a line [[rule]] above a rule's keys".to_owned())
+            },
+        );
     }
     let (policy, places) = read_policy(&roots);
 
@@ -78,9 +86,14 @@ fn read_sources(sources: Vec<Source>) -> Result<Loaded, Diagnostics> {
 /// With the places of its entries.
 fn read_policy(roots: &[Table]) -> (Policy, Vec<RulePlaces>) {
     let (lists, mut names) = (read_lists(roots), HashMap::new());
+    let (breakers, cluster) = (named_tables(roots, "breaker"), single_table(roots, "cluster", cluster::CLUSTER_KEYS));
+    let declared =
+        Declared { has_cluster: cluster.is_some(), breakers: breakers.iter().map(|table| table.key).collect() };
+    let (breakers, cluster) = (breakers::read_breakers(&breakers), cluster.as_ref().and_then(cluster::read_cluster));
     let (rules, mut places): (Vec<_>, Vec<_>) =
-        read_named(roots, "rule", &mut names, |table| rule::read_rule(table, &lists));
-    let (groups, group_places) = read_named(roots, "group", &mut names, groups::read_group);
+        read_named(roots, "rule", &mut names, |table| rule::read_rule(table, &lists, &declared));
+    let (groups, group_places) =
+        read_named(roots, "group", &mut names, |table| Some(vec![groups::read_group(table, &declared)?]));
     let plan_tables = named_tables(roots, "plan");
     let plans = plan_tables.iter().flat_map(plans::read_plan).collect();
     places.extend(plan_tables.iter().flat_map(|plan| {
@@ -89,7 +102,7 @@ fn read_policy(roots: &[Table]) -> (Policy, Vec<RulePlaces>) {
     places.extend(group_places);
 
     let (interfaces, metrics) = (read_interfaces(roots), read_metrics(roots));
-    let mut policy = Policy { rules, plans, groups, interfaces, metrics, ..Policy::default() };
+    let mut policy = Policy { rules, plans, groups, interfaces, metrics, breakers, cluster, ..Policy::default() };
     if let Some(table) = single_table(roots, "subscribers", &["file", "interface"]) {
         let interfaces =
             table.require("interface", r#"the one that faces the subscribers, such as interface = "eth1""#);
@@ -205,23 +218,40 @@ fn read_named(
     roots: &[Table],
     section: &str,
     seen: &mut HashMap<String, Place>,
-    read: impl Fn(&Table) -> Option<Rule>,
+    read: impl Fn(&Table) -> Option<Vec<Rule>>,
 ) -> (Vec<Rule>, Vec<RulePlaces>) {
     let values: Vec<_> = roots.iter().filter_map(|root| root.get(section)).flat_map(|tables| tables.items()).collect();
     if let Some(first_too_many) = values.get(MAX_RULES) {
         let cause = format!("a policy holds at most {MAX_RULES} {section}s, and this one has {}", values.len());
         return first_too_many.fail(cause, "merge rules with `per`, or with lists of values").unwrap_or_default();
     }
+    let mut count = 0;
     let read_one = |value: value::Value| {
         let table = value.open_table(&format!("[[{section}]] above each {section}'s keys"))?;
-        let entry = read(&table);
+        let entries = read(&table);
         let name = table.get("name")?;
         if let Some(first) = name.toml.as_str().and_then(|text| seen.insert(text.trim().to_owned(), name.place())) {
             return name
                 .fail(format!("the table at {first} has this name too"), "give each rule and group a name of its own");
         }
         let [bc, parent] = ["bc", "parent"].map(|key| table.get(key).map(|value| value.place()));
-        Some((entry?, RulePlaces { name: name.place(), bc, parent }))
+        let (entries, places) = (entries?, RulePlaces { name: name.place(), bc, parent });
+        for key in entries.iter().filter(|entry| entry.key_of.is_some()) {
+            if let Some(first) = seen.insert(key.name.clone(), name.place()) {
+                return name.fail(
+                    format!("one of its `keys` becomes the rule {:?}, which stands at {first}", key.name),
+                    "rename that one",
+                );
+            }
+        }
+        count += entries.len();
+        if count > MAX_RULES {
+            return name.fail(
+                format!("a policy holds at most {MAX_RULES} rules, and each of `keys` is one"),
+                "give those keys a plan, as subscribers",
+            );
+        }
+        Some(entries.into_iter().map(move |entry| (entry, places.clone())))
     };
-    values.into_iter().filter_map(read_one).unzip()
+    values.into_iter().filter_map(read_one).flatten().unzip()
 }

@@ -1,29 +1,35 @@
 //! One `[[rule]]`.
 
 use super::{
+    controls::{CONTROL_KEYS, Declared, read_controls},
     groups::{SHARE_KEYS, read_share},
+    keys::read_keys,
     limit::{LIMIT_KEYS, bc_for_interval, read_limit},
     lists::Lists,
     matching::{MATCH_KEYS, read_match},
     value::{Table, Value},
 };
 use crate::{
-    policy::{NamePattern, Role, Rule, Share, Treatment, names},
+    policy::{NamePattern, Role, Rule, Treatment, names},
     problem::Problem,
 };
 
 const RULE_KEYS: &[&str] = &["name", "interface", "direction", "match", "action", "observe", "enabled"];
+const HOT_KEY_KEYS: &[&str] = &["keys", "ban"];
 const MAX_NAME_CHARACTERS: usize = 128;
 const MAX_INTERFACE_NAME_BYTES: usize = libc::IFNAMSIZ - 1;
 
-pub fn read_rule(table: &Table, lists: &Lists) -> Option<Rule> {
+/// The rule comes last, after those for its `keys`.
+pub fn read_rule(table: &Table, lists: &Lists, declared: &Declared) -> Option<Vec<Rule>> {
     let errors_before = table.context.errors.borrow().count();
-    table.reject_unknown_keys(&[RULE_KEYS, LIMIT_KEYS, SHARE_KEYS].concat(), |value| match value.key {
-        "tc" => Some(bc_for_interval(table, value)),
-        "rate" => Some("the rate is called `cir`".to_owned()),
-        "burst" => Some("the burst is called `bc`".to_owned()),
-        key if MATCH_KEYS.contains(&key) => Some(format!("it belongs in `match`: match = {{ {key} = ... }}")),
-        _ => None,
+    table.reject_unknown_keys(&[RULE_KEYS, LIMIT_KEYS, SHARE_KEYS, CONTROL_KEYS, HOT_KEY_KEYS].concat(), |value| {
+        match value.key {
+            "tc" => Some(bc_for_interval(table, value)),
+            "rate" => Some("the rate is called `cir`".to_owned()),
+            "burst" => Some("the burst is called `bc`".to_owned()),
+            key if MATCH_KEYS.contains(&key) => Some(format!("it belongs in `match`: match = {{ {key} = ... }}")),
+            _ => None,
+        }
     });
     let name = table.require("name", r#"name = "web""#).and_then(|value| value.parsed(parse_name));
     let interfaces = table.require("interface", r#"interface = "eth0""#);
@@ -34,7 +40,7 @@ pub fn read_rule(table: &Table, lists: &Lists) -> Option<Rule> {
     let treatment = match table.get("action") {
         Some(action) => {
             table.forbid(
-                &[LIMIT_KEYS, SHARE_KEYS].concat(),
+                &[LIMIT_KEYS, SHARE_KEYS, CONTROL_KEYS, HOT_KEY_KEYS].concat(),
                 "has no meaning beside `action`",
                 "keep the rate or the `action`",
             );
@@ -44,26 +50,26 @@ pub fn read_rule(table: &Table, lists: &Lists) -> Option<Rule> {
         }
         None => read_limit(table).map(Treatment::Limit),
     };
-    let share = match &treatment {
-        Some(Treatment::Limit(limit)) => read_share(table, Some(limit)),
-        _ => Share::default(),
+    let (share, controls) = match &treatment {
+        Some(Treatment::Limit(limit)) => (read_share(table, Some(limit)), read_controls(table, limit, declared)),
+        _ => Default::default(),
     };
     let observe = table.read("observe", Value::boolean).unwrap_or(false);
     let enabled = table.read("enabled", Value::boolean).unwrap_or(true);
 
     let rule = Rule {
-        name: name?,
         interfaces: interfaces?,
-        direction: direction?,
         matcher,
-        treatment: treatment?,
         observe,
         enabled,
-        role: Role::Rule,
         share,
+        controls,
+        ..Rule::new(Role::Rule, name?, direction?, treatment?)
     };
+    let mut rules = read_keys(table, &rule).unwrap_or_default();
+    rules.push(rule);
     // A rule that was read in part would draw false warnings.
-    (table.context.errors.borrow().count() == errors_before).then_some(rule)
+    (table.context.errors.borrow().count() == errors_before).then_some(rules)
 }
 
 pub fn parse_name(text: &str) -> Result<String, Problem> {

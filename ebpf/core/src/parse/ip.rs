@@ -48,7 +48,7 @@ fn is_extension(next_header: u8) -> bool {
 
 /// Reads the fixed header. Returns the type of the next, and what follows.
 #[inline(always)]
-fn read_ipv6_header(frame: &impl Bytes, packet: &mut Packet) -> Result<(u8, Payload), Stop> {
+pub(super) fn read_ipv6_header(frame: &impl Bytes, packet: &mut Packet) -> Result<(u8, Payload), Stop> {
     let header: [u8; 40] = read(frame, packet.ip_offset)?;
     let half = |start| u64::from_be_bytes(field(&header, start));
     packet.traffic_class = header[0] << 4 | header[1] >> 4;
@@ -56,14 +56,6 @@ fn read_ipv6_header(frame: &impl Bytes, packet: &mut Packet) -> Result<(u8, Payl
     packet.dst = Wide { high: half(24), low: half(32) };
     packet.depth = Depth::Addresses;
     Ok((header[6], Payload { offset: packet.ip_offset + 40, is_on_link: header[7] == u8::MAX }))
-}
-
-/// Gives up at an extension header.
-#[inline(always)]
-pub(super) fn read_plain_ipv6(frame: &impl Bytes, packet: &mut Packet) -> Result<Payload, Stop> {
-    let (next, payload) = read_ipv6_header(frame, packet)?;
-    (packet.protocol, packet.depth) = (next, Depth::Protocol);
-    if is_extension(next) { Err(Stop::Unreadable) } else { Ok(payload) }
 }
 
 #[inline(always)]

@@ -10,7 +10,7 @@ pub use link::{MAX_LABELS, MAX_TAGS};
 use self::ip::Payload;
 use crate::{
     frame::Frame,
-    packet::{ABSENT, Packet},
+    packet::{ABSENT, Fragment, Packet, protocol},
 };
 
 /// Why the parser stopped before the end.
@@ -27,8 +27,8 @@ pub fn parse(frame: &impl Frame, has_ethernet_header: bool, packet: &mut Packet)
     !matches!(read_headers(frame, has_ethernet_header, packet), Err(Stop::NotIp))
 }
 
-/// As [`parse`] for an Ethernet frame, but only for nearly every packet: IP with no tag in its bytes, option or
-/// extension header. All offsets are then constants. On `false`, `packet` holds nothing of use.
+/// As [`parse`] for an Ethernet frame, but only for nearly every packet: whole TCP or UDP, with no tag in its bytes,
+/// option or extension header. All offsets are then constants. On `false`, `packet` holds nothing of use.
 #[inline(always)]
 pub fn parse_plain(frame: &impl Frame, packet: &mut Packet) -> bool {
     const IP_OFFSET: u32 = 14;
@@ -37,21 +37,23 @@ pub fn parse_plain(frame: &impl Frame, packet: &mut Packet) -> bool {
     if let Some(tag) = frame.0.offloaded_tag() {
         link::note_tag(packet, tag);
     }
-    let behind = |header_bytes, payload| Payload { offset: IP_OFFSET + header_bytes, ..payload };
-    match frame.read(IP_OFFSET - 2) {
-        Some([0x08, 0x00, 0x45]) => match ip::read_ipv4(frame, packet) {
-            Ok(payload) => transport::read_transport(frame, behind(20, payload), packet).is_ok(),
-            Err(_) => false,
-        },
-        Some([0x86, 0xdd, _]) => {
+    match frame.read(IP_OFFSET - 2).map(u32::from_be_bytes).unwrap_or(0) >> 8 {
+        0x08_0045 => ip::read_ipv4(frame, packet).is_ok() && read_plain_transport(frame, IP_OFFSET + 20, packet),
+        0x86_dd60..=0x86_dd6f => {
             packet.is_ipv6 = true;
-            match ip::read_plain_ipv6(frame, packet) {
-                Ok(payload) => transport::read_transport(frame, behind(40, payload), packet).is_ok(),
-                Err(_) => false,
-            }
+            let Ok((next_header, _)) = ip::read_ipv6_header(frame, packet) else { return false };
+            packet.protocol = next_header;
+            read_plain_transport(frame, IP_OFFSET + 40, packet)
         }
         _ => false,
     }
+}
+
+#[inline(always)]
+fn read_plain_transport(frame: &impl Bytes, offset: u32, packet: &mut Packet) -> bool {
+    matches!(packet.protocol, protocol::TCP | protocol::UDP)
+        && packet.fragment == Fragment::Whole
+        && transport::read_transport(frame, Payload { offset, is_on_link: false }, packet).is_ok()
 }
 
 /// Where the parser gets its bytes.

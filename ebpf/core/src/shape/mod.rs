@@ -62,16 +62,14 @@ pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
     let (rule, now_ns) = (tables.rule(case.rule_index)?, case.now_ns);
     let (state, shaping) = (tables.rule_state(rule.buckets_id)?, &rule.shaping);
     let buckets = police::buckets(tables, rule, state, case);
-    let Cost { needed: frame_tokens, charged: tokens } = case.size.cost(rule.unit, rule.overhead_bytes);
+    let Cost { needed: frame_tokens, charged: tokens } = case.cost(rule);
 
     // Charge first and refund on a drop: then CPUs that race each get a place of their own.
     let cir = rule.profiles.committed.clock.tokens_per_s();
     let mut wait_ns = wait_for(rule.profiles.committed.at(now_ns).charge(&buckets.committed, tokens), cir);
     wait_ns = wait_ns.max(case.turn.wait_ns);
-    let has_total = tables.layout().has_totals && rule.has_total;
-    if has_total {
-        let total = rule.profiles.total.at(now_ns);
-        wait_ns = wait_ns.max(wait_for(total.charge(&state.total, tokens), rule.profiles.total.clock.tokens_per_s()));
+    if let Some((total, bucket)) = police::total(tables, rule) {
+        wait_ns = wait_ns.max(wait_for(total.at(now_ns).charge(bucket, tokens), total.clock.tokens_per_s()));
     }
 
     // A shaper has no second bucket. That word holds the usage of the flow that the typical byte belongs to.
@@ -108,8 +106,8 @@ pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
     let color = if wait_ns == 0 { Color::Green } else { Color::Yellow };
     if fate == Fate::Drop {
         refund(&buckets.committed, tokens);
-        if has_total {
-            refund(&state.total, tokens);
+        if let Some((_, bucket)) = police::total(tables, rule) {
+            refund(bucket, tokens);
         }
         if case.has_parent(tables, rule) {
             backlog::leave(tables, rule, case, tokens);

@@ -72,7 +72,7 @@ pub fn dues(tables: &impl Tables, case: &Case) -> Option<Dues> {
     // In small steps while packets keep coming, so that the pace changes smoothly.
     let silent_ns = case.now_ns.saturating_sub(member.backlog.seen_ns.get());
     let overdue = debt - leaked(debt as u64, silent_ns, window_log2_ns(rule)) as i64;
-    let step = 2 * case.size.cost(rule.unit, rule.overhead_bytes).charged;
+    let step = 2 * case.cost(rule).charged;
     Some(Dues { debt, guaranteed: member.backlog.unsettled.get() as i64 - debt, borrowed: debt.min(step + overdue) })
 }
 
@@ -87,7 +87,7 @@ fn window_log2_ns(rule: &Rule) -> u32 {
 pub fn take_turn(tables: &impl Tables, case: &Case, dues: &Dues) -> Option<Turn> {
     let (rule, now_ns, Dues { debt, guaranteed, borrowed, .. }) = (tables.rule(case.rule_index)?, case.now_ns, *dues);
     let (seat, member) = (case.seat(tables, rule), case.member(tables, rule)?);
-    let (backlog, cost) = (&member.backlog, case.size.cost(rule.unit, rule.overhead_bytes));
+    let (backlog, cost) = (&member.backlog, case.cost(rule));
     let (silent_ns, window_log2_ns) = (now_ns.saturating_sub(backlog.seen_ns.get()), window_log2_ns(rule));
 
     // Only time spent in debt tells of the pace. Else a sender that paused would come back to a crawl.

@@ -32,7 +32,7 @@ const PERIOD_LOG2_NS: u32 = 27;
 /// Long enough for a TCP sender to come back from a timeout.
 const OUTRANKING_PERIODS: u64 = 8;
 
-/// A child's place in its parent. All zeros if it has none.
+/// A child's place in its parent. All zeros if it has none, but for the surcharge.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Seat {
@@ -53,6 +53,10 @@ pub struct Seat {
     pub reserve_step: u32,
     /// Whether any sibling has a worse priority.
     pub can_outrank: u32,
+    /// What each packet costs more once the cluster's lease has ended. That brings the rate down to
+    /// what the other nodes leave for this one, even if the daemon is dead.
+    pub lapse_surcharge: u32,
+    pub padding: u32,
 }
 
 /// The state of a child.

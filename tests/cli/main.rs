@@ -1,10 +1,13 @@
 //! The commands that need no root.
 
 mod check;
+mod controls;
 mod examples;
 mod explain;
 mod groups;
+mod limits;
 mod replay;
+mod shipped;
 mod subscribers;
 
 use std::{fs, path::Path, process::Command};

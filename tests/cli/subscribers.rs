@@ -43,6 +43,19 @@ fn it_is_read_as_spreadsheets_save_it() {
 }
 
 #[test]
+fn a_number_with_a_point_and_a_name_in_another_case_mean_the_same() {
+    let answer = with_file(
+        b"id,plan,addresses,group\n1001.0,Home,10.0.0.1,NORTH",
+        "explain p.toml --direction up --src 10.0.0.1 --json",
+    )
+    .json();
+    assert_eq!(
+        answer["subscriber"],
+        json!({ "id": "1001", "plan": "home", "group": "north", "addresses": ["10.0.0.1"] })
+    );
+}
+
+#[test]
 fn each_mistake_is_an_error_with_its_line() {
     for (row, words) in [
         ("ann,home,10.0.0.2,", r#"the id "ann" also stands on line 3"#),

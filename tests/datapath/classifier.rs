@@ -234,6 +234,19 @@ fn the_verifier_accepts_a_policy_that_uses_everything() {
 }
 
 #[test]
+fn the_verifier_accepts_the_flat_programs_for_usual_policies() {
+    let by_port = |port| format!("match = {{ protocol = 'udp', dst-port = {port} }}; cir = '1mbit'");
+    let by_source = "match = { src = ['10.0.0.0/8', 'fd00::/64'], port = 53 }; per = 'src'; cir = '1mbit'".to_owned();
+    for rules in [vec!["cir = '1mbit'".to_owned()], vec![by_source], (1..200).map(by_port).collect()] {
+        for program in [ProgramKind::TcIngress, ProgramKind::TcEgress, ProgramKind::Xdp] {
+            let info = Twin::new(program, &rules).kernel.program(program).unwrap().info().unwrap();
+            println!("{:?} instructions verified", info.verified_instruction_count());
+            assert!(info.name().starts_with(b"sluis_flat"), "{program:?} for {}", rules[0]);
+        }
+    }
+}
+
+#[test]
 fn a_list_holds_a_million_prefixes() {
     let entries: u64 = if sluis_lab::is_emulated() { 20_000 } else { 1_000_000 };
     // Listed addresses are even, so the odd one beside each is not on the list.

@@ -76,7 +76,7 @@ impl Cluster {
             highest_total,
         };
         offers.iter().for_each(|&offered| cluster.join(offered));
-        cluster.run(2.5);
+        cluster.run(3.0);
         cluster
     }
 

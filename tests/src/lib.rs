@@ -33,6 +33,9 @@ pub fn is_emulated() -> bool {
 /// Set in the virtual machine too, unless all was asked for.
 pub const ABRIDGED_VARIABLE: &str = "SLUIS_LAB_ABRIDGED";
 
+/// A seed and a number of seconds, for the fuzz tests.
+pub const FUZZ_VARIABLE: &str = "SLUIS_LAB_FUZZ";
+
 /// All of `cases`. In an abridged run every other one, from the first or the second as `turn` is even or odd.
 pub fn sampled<T>(cases: impl IntoIterator<Item = T>, turn: usize) -> impl Iterator<Item = T> {
     let is_abridged = env::var_os(ABRIDGED_VARIABLE).is_some();

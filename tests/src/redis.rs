@@ -4,15 +4,19 @@ use std::{
     io::{self, BufRead, BufReader, Read, Write},
     os::unix::net::UnixStream,
     path::PathBuf,
+    thread,
+    time::Duration,
 };
 
 use tempfile::TempDir;
 
 use crate::{
+    MBIT,
     daemon::{Instance, rule},
     namespace::Namespace,
     process::Process,
     topology::Network,
+    udp::{self, Delivery, Flow},
     wait_until,
 };
 
@@ -126,6 +130,27 @@ impl Fleet {
         let nodes: Vec<_> = (0..self.nodes.len()).map(|node| self.start_node(node, keys, store)).collect();
         wait_for_leases(&nodes);
         nodes
+    }
+
+    /// Node by node, what each of its flows delivers. A node offers each of its rates in turn, for `seconds`.
+    pub fn offer<const N: usize>(
+        &self,
+        mbit: &[[u64; N]],
+        seconds: f64,
+        meanwhile: impl FnOnce(),
+    ) -> Vec<[Delivery; N]> {
+        let send = |(network, mbit): (_, &[u64; N])| {
+            let flow = |turn: usize| Flow {
+                delay: Duration::from_secs_f64(turn as f64 * seconds),
+                ..Flow::new(5000 + turn as u16, mbit[turn] * MBIT, seconds)
+            };
+            udp::send(network, std::array::from_fn(flow))
+        };
+        thread::scope(|scope| {
+            let running: Vec<_> = self.nodes.iter().zip(mbit).map(|node| scope.spawn(move || send(node))).collect();
+            meanwhile();
+            running.into_iter().map(|node| node.join().unwrap()).collect()
+        })
     }
 
     /// The hub's packets to the node then vanish without a word.

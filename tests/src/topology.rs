@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use crate::{namespace::Namespace, process::Outcome};
 
+#[derive(Clone)]
 pub struct Host {
     pub namespace: Namespace,
     pub interface: &'static str,
@@ -64,6 +65,7 @@ impl Host {
 }
 
 /// Traffic goes from `sender` to `receiver`.
+#[derive(Clone)]
 pub struct Network {
     pub sender: Host,
     pub receiver: Host,

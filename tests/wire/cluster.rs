@@ -4,36 +4,14 @@ use std::{ops::Range, thread, time::Duration};
 
 use rustix::process::Signal;
 use sluis_lab::{
-    MBIT,
     daemon::Instance,
     redis::{Fleet, HUB_ADDRESS, Redis, wait_for_leases},
     tcp::Bulk,
-    udp::{self, Delivery, Flow},
+    udp::Delivery,
 };
 
 const RULE: &str = "cir = '12mbit'; scope = 'cluster'";
 const RATE_MBIT: f64 = 12.0;
-
-/// Node by node, what each of its flows delivers. A node offers each of its rates in turn, for `seconds`.
-fn offer<const N: usize>(
-    fleet: &Fleet,
-    mbit: &[[u64; N]],
-    seconds: f64,
-    meanwhile: impl FnOnce(),
-) -> Vec<[Delivery; N]> {
-    let send = |(network, mbit): (_, &[u64; N])| {
-        let flow = |turn: usize| Flow {
-            delay: Duration::from_secs_f64(turn as f64 * seconds),
-            ..Flow::new(5000 + turn as u16, mbit[turn] * MBIT, seconds)
-        };
-        udp::send(network, std::array::from_fn(flow))
-    };
-    thread::scope(|scope| {
-        let running: Vec<_> = fleet.nodes.iter().zip(mbit).map(|node| scope.spawn(move || send(node))).collect();
-        meanwhile();
-        running.into_iter().map(|node| node.join().unwrap()).collect()
-    })
-}
 
 fn rates<const N: usize>(deliveries: &[[Delivery; N]], seconds: Range<f64>) -> Vec<f64> {
     let rates =
@@ -76,7 +54,7 @@ fn uneven_demand_gets_the_whole_rate_within_two_seconds_of_a_shift() {
     let fleet = Fleet::new(3);
     let (_redis, nodes) = (fleet.start_redis(), fleet.start_all(RULE, ""));
     let mut status = String::new();
-    let deliveries = offer(&fleet, &[[20, 0, 3], [2, 20, 3], [0, 9, 20]], 5.0, || {
+    let deliveries = fleet.offer(&[[20, 0, 3], [2, 20, 3], [0, 9, 20]], 5.0, || {
         after(4.0);
         status = nodes[0].sluis("status").success();
     });
@@ -105,7 +83,7 @@ fn tcp_that_hides_its_demand_gets_its_share_policed_or_shaped_in_a_group() {
         let fleet = Fleet::new(3);
         let (_redis, _nodes) = (fleet.start_redis(), fleet.start_all(keys, ""));
         let mut tcp_bps = 0.0;
-        let deliveries = offer(&fleet, &[[20], [0]], 11.0, || {
+        let deliveries = fleet.offer(&[[20], [0]], 11.0, || {
             after(1.0);
             tcp_bps = Bulk { warm_up_seconds: 3, ..Bulk::new("cubic", 1, 6) }.run(&fleet.nodes[2]).wire_bps();
         });
@@ -120,7 +98,7 @@ fn store_down_stopped_paused_or_flushed_the_total_holds_and_no_node_starves() {
     let mut redis = fleet.start_redis();
     let mut nodes: Vec<_> = (0..3).map(|node| fleet.start_node(node, RULE, "")).collect();
     wait_for_leases(&nodes);
-    let deliveries = offer(&fleet, &[[20], [1], [9]], 32.0, || {
+    let deliveries = fleet.offer(&[[20], [1], [9]], 32.0, || {
         after(1.0);
         redis.run("FLUSHALL");
         after(2.0);
@@ -151,7 +129,7 @@ fn store_down_for_one_node_the_others_leave_it_its_share_until_it_is_forgotten()
     let fleet = Fleet::new(3);
     let (_redis, mut nodes) = (fleet.start_redis(), fleet.start_all(RULE, ""));
     fleet.set_partitioned(0, true);
-    let deliveries = offer(&fleet, &[[20], [20], [1]], 17.0, || {
+    let deliveries = fleet.offer(&[[20], [20], [1]], 17.0, || {
         after(9.5);
         assert!(nodes[1].sluis("status").success().contains("edge-1 (silent), edge-2, edge-3"));
         fleet.set_partitioned(0, false);
@@ -162,7 +140,7 @@ fn store_down_for_one_node_the_others_leave_it_its_share_until_it_is_forgotten()
     assert_logged_once(&mut nodes[1], &["edge-1 is silent", "edge-1 is back"]);
 
     nodes[1].sluis("forget edge-1").failure(1, "is running");
-    let deliveries = offer(&fleet, &[[20, 20], [0, 20]], 5.0, || {
+    let deliveries = fleet.offer(&[[20, 20], [0, 20]], 5.0, || {
         after(2.0);
         nodes[0].stop_with(Signal::KILL);
     });
@@ -190,7 +168,7 @@ fn store_down_by_a_sentinel_failover_or_a_demotion_recovers() {
     });
     let store = format!("redis = ['redis://{HUB_ADDRESS}:26380', 'redis://{HUB_ADDRESS}:26379']; sentinel = 'main'");
     let mut nodes = fleet.start_all(RULE, &store);
-    let deliveries = offer(&fleet, &[[20], [1], [9]], 22.0, || {
+    let deliveries = fleet.offer(&[[20], [1], [9]], 22.0, || {
         after(1.0);
         master.process.signal(Signal::KILL);
         after(11.0);
@@ -211,7 +189,7 @@ fn a_key_that_is_spread_over_the_nodes_gets_its_rate_once() {
     let _nodes = fleet.start_all(&format!("{RULE}; per = 'src'"), "");
     let holds_a_key = |redis: &Redis| redis.run("HVALS sluis:1:{default}:state").contains("ffff0a000101");
     after(1.0);
-    let deliveries = offer(&fleet, &[[1, 20, 20], [0, 8, 20], [0, 3, 20]], 8.0, || {
+    let deliveries = fleet.offer(&[[1, 20, 20], [0, 8, 20], [0, 3, 20]], 8.0, || {
         after(7.0);
         assert!(!holds_a_key(&redis), "a light key went to Redis");
         after(5.0);

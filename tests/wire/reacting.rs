@@ -12,14 +12,13 @@ use rustix::process::Signal;
 use sluis_lab::{
     MBIT, assert_within,
     daemon::{Instance, packets, rule},
-    process::Outcome,
     terminal::Terminal,
     topology::Network,
     udp::{self, Flow},
     wait_until,
 };
 
-use crate::support::on_both_backends;
+use crate::support::{checked_metrics, on_both_backends, policy};
 
 fn rate_mbit(network: &Network) -> f64 {
     udp::send(network, [Flow::new(5000, 12 * MBIT, 2.0)])[0].bps_within(1.0..2.0) / 1e6
@@ -38,18 +37,6 @@ fn changes(sluis: &mut Instance, subject: &str) -> Vec<String> {
     log.lines().filter_map(|line| Some(line.split_once(subject)?.1.split([',', ':']).next()?.to_owned())).collect()
 }
 
-fn metrics(sluis: &Instance) -> String {
-    let mut stream = sluis.namespace.enter(|| TcpStream::connect("127.0.0.1:9641")).unwrap();
-    let mut text = String::new();
-    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").and_then(|()| stream.read_to_string(&mut text)).unwrap();
-    let path = sluis.write("metrics", text.split_once("\r\n\r\n").unwrap().1);
-    Outcome::of(
-        sluis.namespace.command("promtool").args(["check", "metrics"]).stdin(std::fs::File::open(path).unwrap()),
-    )
-    .success();
-    text
-}
-
 #[test]
 fn native_a_cpu_load_lowers_an_adaptive_rate_which_then_recovers() {
     let network = Network::pair();
@@ -63,7 +50,8 @@ fn native_a_cpu_load_lowers_an_adaptive_rate_which_then_recovers() {
         wait_until("the rate is at its floor", || sluis.rule("test")["cir_bps"] == 4 * MBIT);
         assert_within("at the floor", rate_mbit(&network), 4.0, 0.05);
         assert!(
-            metrics(&sluis).contains(r#"sluis_controller_share_ratio{subject="rule test",controller="adaptive"} 0.4"#)
+            checked_metrics(&sluis)
+                .contains(r#"sluis_controller_share_ratio{subject="rule test",controller="adaptive"} 0.4"#)
         );
         println!(
             "{}",
@@ -124,7 +112,7 @@ fn a_breaker_opens_when_its_server_stops_and_closes_after_the_restart() {
     assert!(
         sluis.sluis("status").success().contains("db is open, since 3 of the last 5 probes failed: Connection refused")
     );
-    assert!(metrics(&sluis).contains(r#"sluis_breaker_state{breaker="db",state="open"} 1"#));
+    assert!(checked_metrics(&sluis).contains(r#"sluis_breaker_state{breaker="db",state="open"} 1"#));
     // An override changes the full rate, and the breaker still has the last word.
     sluis.sluis("set test --cir 8mbit").success();
     assert_eq!(sluis.rule("test")["cir_bps"], 2 * MBIT);
@@ -186,10 +174,8 @@ fn new_connections_are_reset_while_a_breaker_is_open(treatment: &str) {
         let (health, service) = (listen(), network.receiver.namespace.enter(|| TcpListener::bind("[::]:80")).unwrap());
         let rules = [("test", "match = { dst-port = 80 }; cir = '10mbit'; breaker = 'db'; fallback = 'reject'")];
         let breaker = format!("[breaker.db]; probe = 'tcp://127.0.0.1:8080'; {BREAKER}").replace("; ", "\n");
-        let sluis = Instance::running(
-            &host.namespace,
-            &(crate::support::policy(treatment, host.interface, direction, &rules) + &breaker),
-        );
+        let sluis =
+            Instance::running(&host.namespace, &(policy(treatment, host.interface, direction, &rules) + &breaker));
         // A SYN that is only dropped would time out.
         let connect = |address: IpAddr| {
             network

@@ -210,3 +210,12 @@ fn an_unconfirmed_policy_rolls_back_by_itself() {
     sleep(Duration::from_millis(2400));
     assert_eq!(sluis.rule("test")["cir_bps"], 4 * MBIT);
 }
+
+#[test]
+fn a_file_that_a_failed_write_has_emptied_removes_nothing_unless_forced() {
+    let network = Network::pair();
+    let sluis = Instance::with_rule(&network, "ingress", "cir = '1mbit'");
+    sluis.apply("\n", "").failure(2, "policy.toml is empty");
+    assert_eq!(sluis.rule("test")["cir_bps"], 1_000_000);
+    assert!(sluis.apply("", "--force").success().contains("removed rule test"));
+}

@@ -1,11 +1,14 @@
 //! The ways to reach Redis, and what the nodes say of each other.
 
 use rustix::process::Signal;
+use serde_json::{Value, json};
 use sluis_lab::{
     daemon::Instance,
     redis::{Fleet, HUB_ADDRESS, Redis, wait_for_leases},
     wait_until,
 };
+
+use crate::support::checked_metrics;
 
 const RULE: &str = "cir = '12mbit'; scope = 'cluster'";
 const PASSWORD: &str = "hunter2hunter2";
@@ -100,4 +103,42 @@ fn nodes_that_disagree_or_share_a_name_are_reported() {
         ["disagree about rule test", "nodes agree about rule test again"].map(|words| log.matches(words).count()),
         [1, 1]
     );
+}
+
+#[test]
+fn the_dashboard_asks_only_for_metrics_that_there_are_in_valid_queries() {
+    let fleet = Fleet::new(1);
+    let (_redis, nodes) =
+        (fleet.start_redis(), fleet.start_all(&format!("{RULE}; [metrics]; listen = '127.0.0.1:9641'"), ""));
+    let (metrics, dashboard) = (checked_metrics(&nodes[0]), include_str!("../../daemon/packaging/dashboard.json"));
+    assert!(metrics.contains("sluis_cluster_members{state=\"live\"} 1"));
+    for name in dashboard.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| word.starts_with("sluis_")) {
+        assert!(metrics.contains(&format!("# TYPE {name} ")), "{name}");
+    }
+    let dashboard: Value = serde_json::from_str(&dashboard.replace("$__rate_interval", "1m")).unwrap();
+    let queries = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
+    let rules: Vec<_> = queries
+        .enumerate()
+        .map(|(number, query)| json!({ "record": format!("query{number}"), "expr": query["expr"] }))
+        .collect();
+    let file = nodes[0].write("rules.yml", &json!({ "groups": [{ "name": "dashboard", "rules": rules }] }).to_string());
+    assert!(fleet.hub.run(&format!("promtool check rules {file}")).contains(&format!("{} rules found", rules.len())));
+}
+
+#[test]
+fn a_fallback_is_a_total_over_the_cluster_and_a_stop_without_redis_keeps_the_nodes_place() {
+    let fleet = Fleet::new(2);
+    let (mut redis, mut nodes) = (fleet.start_redis(), fleet.start_all(RULE, ""));
+    let guarded = format!(
+        "{RULE}; breaker = 'b'; fallback = '2mbit'; [breaker.b]; probe = 'tcp://127.0.0.1:1'; interval = '50ms'"
+    );
+    nodes[1].apply(&Fleet::policy(1, &guarded, ""), "").success();
+    wait_until("the node has its part of the fallback", || {
+        nodes[1].rule("test")["cir_bps"].as_u64().unwrap().abs_diff(1_000_000) < 10
+    });
+
+    redis.process.signal(Signal::KILL);
+    nodes[0].stop_with(Signal::TERM);
+    nodes[0].start(&Fleet::policy(0, RULE, ""));
+    wait_until("it has its even share", || nodes[0].rule("test")["cir_bps"] == 5_760_000);
 }

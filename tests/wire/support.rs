@@ -2,6 +2,8 @@
 
 use std::{
     fs,
+    io::{Read, Write},
+    net::TcpStream,
     os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
     path::Path,
 };
@@ -10,6 +12,7 @@ use aya::maps::{Array, IterableMap, MapData};
 use sluis_lab::{
     daemon::{Instance, rule},
     namespace::Namespace,
+    process::Outcome,
     topology::Network,
 };
 
@@ -133,4 +136,15 @@ pub const DIRECTIONS: [&str; 2] = ["egress", "ingress"];
 /// In an abridged run, the treatments take turns.
 pub fn directions_for(treatment: &str) -> impl Iterator<Item = &'static str> {
     sluis_lab::sampled(DIRECTIONS, usize::from(treatment != "htb"))
+}
+
+/// From 127.0.0.1:9641, once promtool has passed them.
+pub fn checked_metrics(sluis: &Instance) -> String {
+    let mut stream = sluis.namespace.enter(|| TcpStream::connect("127.0.0.1:9641")).unwrap();
+    let mut text = String::new();
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").and_then(|()| stream.read_to_string(&mut text)).unwrap();
+    let path = sluis.write("metrics", text.split_once("\r\n\r\n").unwrap().1);
+    Outcome::of(sluis.namespace.command("promtool").args(["check", "metrics"]).stdin(fs::File::open(path).unwrap()))
+        .success();
+    text
 }

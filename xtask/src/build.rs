@@ -44,18 +44,23 @@ pub fn sluis_among(executables: &[Executable]) -> Result<PathBuf> {
     Ok(binary.context("cargo built no sluis")?.path.clone())
 }
 
-fn cargo_build(arguments: &[&str]) -> Result<Vec<Executable>> {
+pub fn cargo() -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    cargo
-        .args(["build", "--locked", "--message-format=json-render-diagnostics"])
-        .args(arguments)
-        .current_dir(repository());
     // What `cargo run` set for xtask would make build scripts think that their inputs have changed.
     for (name, _) in env::vars_os().filter(|(name, _)| {
         ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.to_string_lossy().starts_with(start))
     }) {
         cargo.env_remove(name);
     }
+    cargo
+}
+
+fn cargo_build(arguments: &[&str]) -> Result<Vec<Executable>> {
+    let mut cargo = cargo();
+    cargo
+        .args(["build", "--locked", "--message-format=json-render-diagnostics"])
+        .args(arguments)
+        .current_dir(repository());
     let output = cargo.stderr(Stdio::inherit()).output().context("cannot run cargo")?;
     ensure!(output.status.success(), "the build failed");
     let executable = |message: Value| {

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use rustix::process::Signal;
 use sluis_lab::{
     MBIT,
     daemon::{Instance, rule},
     load::ping_ms,
+    redis::Fleet,
     tcp::Bulk,
     topology::Network,
     udp::{self, Delivery, Flow},
@@ -14,10 +16,54 @@ use sluis_lab::{
 
 const SECONDS: u64 = 5;
 
-pub fn run() -> Result<()> {
-    police_udp();
-    police_and_shape_tcp();
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Scene {
+    /// UDP through a policer, and TCP policed and shaped
+    #[default]
+    Node,
+    /// Three nodes that share one rate through Redis
+    Cluster,
+}
+
+pub fn run(scene: Scene) -> Result<()> {
+    if scene == Scene::Cluster {
+        share_a_rate();
+    } else {
+        police_udp();
+        police_and_shape_tcp();
+    }
     Ok(())
+}
+
+fn share_a_rate() {
+    const PHASE_S: u64 = 5;
+    const OFFERS_MBIT: [[u64; 4]; 3] = [[40, 40, 40, 40], [0, 5, 5, 5], [0, 0, 40, 40]];
+    let (fleet, keys) = (Fleet::new(3), r#"cir = "30mbit"; scope = "cluster""#);
+    println!(
+        "Three nodes and a Redis, each in a network namespace. The first runs this policy:\n\n{}",
+        Fleet::policy(0, keys, "")
+    );
+    let (mut redis, nodes) = (fleet.start_redis(), fleet.start_all(keys, ""));
+    println!("Sending UDP for {} s; Redis is killed after {} s...\n", 4 * PHASE_S, 3 * PHASE_S - 2);
+    let mut status = String::new();
+    let deliveries = fleet.offer(&OFFERS_MBIT, PHASE_S as f64, || {
+        std::thread::sleep(Duration::from_secs(3 * PHASE_S - 2));
+        status = nodes[0].sluis("status").success();
+        redis.process.signal(Signal::KILL);
+    });
+    println!("Mbit/s  {:>22}{:>22}{:>22}", "edge-1", "edge-2", "edge-3");
+    println!("second  {}{:>11}", format!("{:>11}{:>11}", "offered", "delivered").repeat(3), "in all");
+    for second in 0..4 * PHASE_S {
+        let flows = || deliveries.iter().map(|flows| &flows[(second / PHASE_S) as usize]);
+        let total_mbit: f64 = flows().map(|flow| flow.bps_within(second as f64..second as f64 + 1.0) / 1e6).sum();
+        println!(
+            "{:>6}  {}{total_mbit:>11.2}",
+            second + 1,
+            flows().map(|flow| rates_in(flow, second)).collect::<String>()
+        );
+    }
+    println!("\nWithout Redis, a node keeps its lease for 3 s, and then at most an even share.");
+    println!("\n$ sluis status    # on edge-1, before that\n{status}");
 }
 
 fn police_and_shape_tcp() {

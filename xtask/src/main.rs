@@ -3,7 +3,10 @@
 mod bench;
 mod build;
 mod demo;
+mod dist;
+mod fuzz;
 mod root;
+mod soak;
 mod steal;
 mod test;
 mod tools;
@@ -17,16 +20,34 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Send real traffic through the real daemon on a veth pair, and show what arrives
-    Demo,
+    Demo {
+        #[arg(value_enum, default_value_t)]
+        scene: demo::Scene,
+    },
     /// Run the tests
     Test(test::Arguments),
     /// Measure sluis beside its peers
     Bench(bench::Arguments),
+    /// Build a Debian package and a tarball
+    Dist(dist::Arguments),
+    /// Feed mangled input to the packet parser, the unit parser and the policy compiler
+    Fuzz(fuzz::Arguments),
+    /// Run traffic through random reloads, kills, interface changes and Redis faults
+    Soak(soak::Arguments),
 }
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Demo => root::in_lab(build::Profile::Dev, &[tools::IP, tools::IPERF3, tools::PING], demo::run),
+        Task::Demo { scene } => {
+            (scene == demo::Scene::Cluster).then(tools::provide_redis).transpose()?;
+            root::in_lab(build::Profile::Dev, &[tools::IP, tools::IPERF3, tools::PING], || demo::run(scene))
+        }
+        Task::Dist(arguments) => dist::run(&arguments),
+        Task::Fuzz(arguments) => fuzz::run(&arguments),
+        Task::Soak(arguments) => {
+            tools::provide_redis()?;
+            root::in_lab(build::Profile::Dev, &[tools::IP], || soak::run(&arguments))
+        }
         Task::Test(arguments) => test::run(&arguments),
         Task::Bench(arguments) => bench::run(&arguments),
     }

@@ -30,6 +30,8 @@ pub const IPTABLES: Tool = tool("iptables-legacy", "iptables", "iptables-legacy"
 pub const OPENSSL: Tool = tool("openssl", "openssl", "openssl");
 /// It brings the libraries of the server.
 const REDIS_CLI: Tool = tool("redis-cli", "redis-tools", "redis");
+pub const DPKG: Tool = tool("dpkg-deb", "dpkg", "dpkg");
+pub const GIT: Tool = tool("git", "git", "git");
 pub const KMOD: Tool = tool("depmod", "kmod", "kmod");
 pub const XZ: Tool = tool("xz", "xz-utils", "xz");
 

@@ -122,6 +122,13 @@ pub enum Command {
     Doctor,
     /// Stop the daemon, if one runs, and remove every limit
     Off,
+    /// Print the JSON Schema of a policy, for editors
+    Schema,
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages, for packages
+    #[command(hide = true)]
+    Man { folder: PathBuf },
     /// The daemon that `limit` starts
     #[command(hide = true)]
     Background,
@@ -174,7 +181,7 @@ pub struct ApplyArguments {
     /// Only show what would change
     #[arg(long)]
     pub dry_run: bool,
-    /// Go ahead even if most subscribers would be dropped
+    /// Go ahead even if most subscribers would be dropped, or a file is empty
     #[arg(long)]
     pub force: bool,
     /// Roll back after this long, such as 60s, unless `sluis confirm` follows

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod limit;
+mod logging;
 mod off;
 
 use std::{
@@ -13,7 +14,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -46,12 +47,12 @@ use crate::{
 };
 
 const EXIT_BAD_INPUT: u8 = 2;
+const SCHEMA: &str = include_str!("../policy/schema.json");
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn main() -> ExitCode {
     let Arguments { state_dir, json, command } = Arguments::parse();
-    let filter = env_logger::Env::new().filter_or("SLUIS_LOG", "sluis=info");
-    env_logger::Builder::from_env(filter).format_target(false).init();
+    logging::start();
 
     let output = Output { json };
     let Err(error) = dispatch(&state_dir, command.unwrap_or(Command::Status { subscriber: None }), output).await else {
@@ -134,6 +135,13 @@ async fn dispatch(state_dir: &Path, command: Command, output: Output) -> Result<
             ensure!(diagnosis.is_usable, "sluis cannot run here as things are");
             Ok(())
         }
+        Command::Schema => output.print_as(&serde_json::from_str::<Value>(SCHEMA)?, SCHEMA),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "sluis", &mut script);
+            output.print(&String::from_utf8(script)?)
+        }
+        Command::Man { folder } => Ok(clap_mangen::generate_to(Arguments::command(), folder)?),
         Command::Off => output.print(&off::off(state_dir).await?),
     }
 }
@@ -160,7 +168,7 @@ fn load_policy(path: &Path) -> Result<Loaded> {
 }
 
 fn check(path: &Path) -> Result<Report> {
-    let Loaded { policy, warnings } = load_policy(path)?;
+    let Loaded { policy, warnings, .. } = load_policy(path)?;
     // The default Bc depends on the MTU. A policy for another machine is checked at the standard one.
     let interfaces = Netlink::connect().and_then(|netlink| interfaces::list(&netlink)).unwrap_or_default();
     Ok(Report { warnings: warnings.lines(), ..Report::of_policy(&policy, &interfaces) })

@@ -31,21 +31,29 @@ const SLOTS_PER_BAN: u32 = 4;
 /// Readings come about a second apart, never exactly.
 const TIMING_SLACK_NS: u64 = 100_000_000;
 
-/// For how long each key has been over the threshold without a break.
+/// For each key: how long it has been over the threshold without a break, and by how many tokens over CIR.
 #[derive(Default)]
-struct Offences(HashMap<KeyWords, u64>);
+struct Offences(HashMap<KeyWords, (u64, u64)>);
 
 impl Offences {
-    /// `offenders` were over it in the last `elapsed_ns`. Returns those that have now been for `patience_ns`.
+    /// `offenders` were over it in the last `elapsed_ns`. Returns those that have now been for
+    /// `patience_ns`, and by more than their burst allows.
     fn step(
         &mut self,
-        offenders: impl Iterator<Item = KeyWords>,
+        offenders: impl Iterator<Item = (KeyWords, u64)>,
         elapsed_ns: u64,
         patience_ns: u64,
+        burst_tokens: u64,
     ) -> HashSet<KeyWords> {
-        let lasting = offenders.map(|key| (key, self.0.get(&key).unwrap_or(&0) + elapsed_ns));
+        let lasting = offenders.map(|(key, tokens)| {
+            let (lasted_ns, excess_tokens) = self.0.get(&key).copied().unwrap_or_default();
+            (key, (lasted_ns + elapsed_ns, excess_tokens + tokens))
+        });
         self.0 = lasting.collect();
-        self.0.extract_if(|_, lasted_ns| *lasted_ns + TIMING_SLACK_NS >= patience_ns).map(|(key, _)| key).collect()
+        let guilty = self.0.extract_if(|_, (lasted_ns, excess_tokens)| {
+            *lasted_ns + TIMING_SLACK_NS >= patience_ns && *excess_tokens > burst_tokens
+        });
+        guilty.map(|(key, _)| key).collect()
     }
 }
 
@@ -87,16 +95,16 @@ impl Bans {
                 log(slot, &format!("is no longer banned: {reason}"));
             }
 
-            let Some((ban, cir)) = entry.rule.controls.ban.zip(entry.key_rate) else { continue };
+            let Some((ban, limit)) = entry.rule.controls.ban.zip(entry.rule.limit()) else { continue };
             let (mut readings, mut offences) = earlier.remove(&entry.key).unwrap_or_default();
-            let (threshold, (elapsed_ns, mut offered)) =
-                (ban.above.unwrap_or(cir), keys.growth(&mut readings, |watch| watch.offered_tokens, now_ns));
-            // A key that sends at just its rate is often a frame ahead.
-            let allowance = threshold.tokens_in(elapsed_ns)
-                + entry.rule.limit().map_or(0, |limit| limit.frame_tokens(STANDARD_FRAME_BYTES));
-            offered.retain(|&(slot, tokens)| tokens > allowance && !is_allowed(slot));
-            let guilty =
-                offences.step(offered.iter().map(|&(slot, _)| keys.key(slot)), elapsed_ns, ban.after.as_nanos() as u64);
+            // An override may have raised CIR past `above`.
+            let threshold = ban.above.filter(|above| above.tokens_per_s > limit.cir.tokens_per_s).unwrap_or(limit.cir);
+            let (elapsed_ns, mut offered) = keys.growth(&mut readings, |watch| watch.offered_tokens, now_ns);
+            offered.retain(|&(slot, tokens)| tokens > threshold.tokens_in(elapsed_ns) && !is_allowed(slot));
+            let excesses =
+                offered.iter().map(|&(slot, tokens)| (keys.key(slot), tokens - limit.cir.tokens_in(elapsed_ns)));
+            let burst_tokens = limit.bursts(STANDARD_FRAME_BYTES).bc + limit.frame_tokens(STANDARD_FRAME_BYTES);
+            let guilty = offences.step(excesses, elapsed_ns, ban.after.as_nanos() as u64, burst_tokens);
             offered.retain(|&(slot, _)| guilty.contains(&keys.key(slot)));
             for (slot, _) in
                 offered.into_iter().take((keys.slots().div_ceil(SLOTS_PER_BAN) as usize).saturating_sub(count))
@@ -191,11 +199,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_an_unbroken_run_of_offences_is_banned() {
-        let (mut offences, [steady, pausing]) = (Offences::default(), [[1; 6], [2; 6]]);
+    fn only_an_unbroken_run_of_offences_beyond_the_burst_is_banned() {
+        let (mut offences, [steady, pausing, bursting]) = (Offences::default(), [[1; 6], [2; 6], [3; 6]]);
         let guilty = |second: u64| {
-            let offenders = [steady].into_iter().chain((second % 3 != 2).then_some(pausing));
-            Vec::from_iter(offences.step(offenders, NS_PER_S - 1000, 3 * NS_PER_S))
+            let offenders =
+                [(steady, 500), (bursting, 100)].into_iter().chain((second % 3 != 2).then_some((pausing, 500)));
+            Vec::from_iter(offences.step(offenders, NS_PER_S - 1000, 3 * NS_PER_S, 1000))
         };
         assert_eq!(
             (0..6).map(guilty).collect::<Vec<_>>(),

@@ -91,8 +91,8 @@ impl Circuit {
     }
 
     /// For a rule with that `fallback`. One that rejects instead keeps its rate for the connections that it has.
-    pub fn share(&self, breaker: &Breaker, fallback: Option<Parts>, now_ns: u64) -> Parts {
-        let trickle = breaker.trickle.max(fallback.unwrap_or(0));
+    pub fn share(&self, breaker: &Breaker, fallback: Option<Parts>, trickle: Parts, now_ns: u64) -> Parts {
+        let trickle = trickle.max(fallback.unwrap_or(0));
         match self.phase {
             Phase::Closed => WHOLE,
             Phase::Open { .. } => fallback.unwrap_or(WHOLE),
@@ -127,7 +127,7 @@ mod tests {
                 circuit.note_probe(breaker, outcome, now_ns).into_iter().chain(circuit.advance(breaker, now_ns)),
             );
             run.0 += &circuit.state()[..1];
-            run.1.push(circuit.share(breaker, Some(WHOLE / 100), now_ns) * 100 / WHOLE);
+            run.1.push(circuit.share(breaker, Some(WHOLE / 100), breaker.trickle, now_ns) * 100 / WHOLE);
         }
         run
     }

@@ -206,7 +206,14 @@ impl Controllers {
         for (entry, adaptive) in adaptives() {
             let Some(&reading) = readings.get(&adaptive.signal) else { continue };
             let governor = self.governors.entry(entry.key.clone()).or_default();
-            log_change(&entry.title, governor.step(&adaptive, adaptive.floor.of(entry.full_rate()), reading));
+            log_change(
+                &entry.title,
+                governor.step(
+                    &adaptive,
+                    self.membership.own_part(entry, adaptive.floor.of(entry.full_rate())),
+                    reading,
+                ),
+            );
         }
         self.bans.review(&self.plan.entries, engine, now_ns)
     }
@@ -248,15 +255,19 @@ impl Controllers {
 
     fn adaptive_share(&self, entry: &Controlled) -> Parts {
         let adapting = entry.rule.controls.adaptive.zip(self.governors.get(&entry.key));
-        adapting.map_or(WHOLE, |(adaptive, governor)| governor.share.max(adaptive.floor.of(entry.full_rate())))
+        adapting.map_or(WHOLE, |(adaptive, governor)| {
+            governor.share.max(self.membership.own_part(entry, adaptive.floor.of(entry.full_rate())))
+        })
     }
 
     fn breaker_share(&self, entry: &Controlled, peers: &Peers, now_ns: u64) -> Parts {
         let fallback = match entry.rule.controls.breaker {
-            Some((_, Fallback::Slow(portion))) => Some(portion.of(entry.full_rate())),
+            Some((_, Fallback::Slow(portion))) => Some(self.membership.own_part(entry, portion.of(entry.full_rate()))),
             _ => None,
         };
-        self.circuit_of(entry, peers).map_or(WHOLE, |(breaker, circuit)| circuit.share(breaker, fallback, now_ns))
+        self.circuit_of(entry, peers).map_or(WHOLE, |(breaker, circuit)| {
+            circuit.share(breaker, fallback, self.membership.own_part(entry, breaker.trickle), now_ns)
+        })
     }
 
     fn circuit_of<'a>(&'a self, entry: &Controlled, peers: &'a Peers) -> Option<(&'a Breaker, &'a Circuit)> {

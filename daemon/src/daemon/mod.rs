@@ -17,6 +17,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use rustix::{fs::Mode, process::umask};
+use sd_notify::NotifyState;
 pub use supervisor::{Files, Origin, Supervisor};
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
@@ -86,6 +87,7 @@ pub async fn run(state_dir: &StateDir, files: Files) -> Result<()> {
     let (rules, subscribers) =
         (print::counted(policy.rules.len(), "rule"), print::counted(policy.subscribers.list.len(), "subscriber"));
     log::info!("the policy is in force, with {rules} and {subscribers}");
+    tell_systemd(NotifyState::Ready);
     let (peers, node_id) = (supervisor.peers.subscribe(), supervisor.controllers.membership.leases.id.clone());
     let handle = Handle { supervisor: Arc::new(Mutex::new(Some(supervisor))), stop: Arc::default() };
 
@@ -93,7 +95,7 @@ pub async fn run(state_dir: &StateDir, files: Files) -> Result<()> {
         tokio::join!(
             server::serve(listener, handle.clone()),
             metrics::serve(metrics_listeners, handle.clone()),
-            repeat(&handle, async || sleep(Duration::from_secs(1)).await, Supervisor::tick),
+            repeat(&handle, async || sleep(Duration::from_secs(1)).await, tick),
             repeat(&handle, async || sleep(DEADLINE_INTERVAL).await, Supervisor::meet_deadlines),
             repeat(&handle, async || wait_for_event(&events).await, Supervisor::reconcile),
             reload_on(hangup, &handle),
@@ -108,6 +110,7 @@ pub async fn run(state_dir: &StateDir, files: Files) -> Result<()> {
         () = handle.stop.notified() => false,
         _ = hand_over.recv() => true,
     };
+    tell_systemd(NotifyState::Stopping);
     let supervisor = handle.supervisor.lock().ok().and_then(|mut supervisor| supervisor.take());
     remove_if_present(&state_dir.socket())?;
     if leaves_limits {
@@ -121,14 +124,27 @@ pub async fn run(state_dir: &StateDir, files: Files) -> Result<()> {
         Engine::remove_all(state_dir, &lock)?;
         ledger.save(state_dir).or(saved_before).context("the subscribers' counters are lost")?;
         state_dir.remove::<Origin>()?;
-        state_dir.remove::<Standing>()?;
         let cluster = peers.borrow().cluster.clone();
-        if let Some(cluster) = cluster {
-            peers::leave(cluster, node_id).await;
+        // Else the others still keep its share, and the next daemon can take it.
+        if let Some(cluster) = cluster
+            && peers::leave(cluster, node_id).await
+        {
+            state_dir.remove::<Standing>()?;
         }
         log::info!("all limits removed");
     }
     Ok(())
+}
+
+/// It has waited for the daemon's state, so nothing is stuck holding that.
+fn tick(supervisor: &mut Supervisor) -> Result<()> {
+    tell_systemd(NotifyState::Watchdog);
+    supervisor.tick()
+}
+
+/// Does nothing unless systemd listens.
+fn tell_systemd(state: NotifyState) {
+    sd_notify::notify(false, &[state]).unwrap_or_else(|error| log::debug!("cannot notify systemd: {error}"));
 }
 
 /// Does `chore` each time that `wait` returns. A failure that repeats is logged once.

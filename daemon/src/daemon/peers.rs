@@ -101,17 +101,19 @@ async fn take_turn(store: &mut Store, daemon: &Handle) -> Result<Duration> {
         .await
 }
 
-/// So that the others need keep no share for this node.
-pub async fn leave(cluster: Cluster, node_id: String) {
+/// So that the others need keep no share for this node. Tells whether Redis has heard it.
+pub async fn leave(cluster: Cluster, node_id: String) -> bool {
     let (request, mut store) = (Request { id: node_id, leaves: true, ..Request::default() }, Store::new(cluster));
     let goodbye = async {
         store.connect().await?;
         store.exchange(&request).await
     };
-    if !matches!(timeout(LEAVE_TIMEOUT, goodbye).await, Ok(Ok(_))) {
+    let has_left = matches!(timeout(LEAVE_TIMEOUT, goodbye).await, Ok(Ok(_)));
+    if !has_left {
         log::warn!(
             "cluster: cannot tell Redis that this node leaves; run `sluis forget {}` on another",
             printable(&store.cluster.node)
         );
     }
+    has_left
 }

@@ -24,7 +24,7 @@ pub struct ApplyRequest {
     /// Without it, the files that were read last.
     pub path: Option<PathBuf>,
     pub dry_run: bool,
-    /// Go ahead even if most subscribers would be dropped.
+    /// Go ahead even if most subscribers would be dropped, or a file is empty.
     pub force: bool,
     /// How long it may stay unconfirmed, such as `60s`.
     pub confirm: Option<String>,
@@ -61,10 +61,17 @@ impl Supervisor {
             let cause = format!("the daemon cannot read {}", path.display());
             return Err(Problem::new(cause, "give the whole path of a file or a folder").into());
         }
-        let Loaded { policy, warnings } = policy::load(&path)?;
+        let Loaded { policy, warnings, blank_file } = policy::load(&path)?;
         let changes = difference::between(&self.files.policy, &policy, &self.running()?.interfaces);
         let mut warnings = warnings.lines();
-        if let Some(problem) = mass_removal(&self.files.policy, &policy).filter(|_| !request.force) {
+        let removes = changes.iter().any(|change| change.kind == difference::ChangeKind::Removed);
+        let emptied = blank_file.filter(|_| removes).map(|path| {
+            Problem::new(
+                format!("{path} is empty, and this would remove limits"),
+                "check that it is whole; if it is, use `sluis apply --force`",
+            )
+        });
+        if let Some(problem) = emptied.or(mass_removal(&self.files.policy, &policy)).filter(|_| !request.force) {
             if !request.dry_run {
                 return Err(problem.into());
             }

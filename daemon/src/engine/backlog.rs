@@ -195,13 +195,16 @@ fn is_in_one_qdisc(running: &Running, root: usize) -> bool {
     matches!(Vec::from_iter(devices)[..], [Some(device)] if matches!(qdiscs.get(&device), Some(Qdisc::Htb(_))))
 }
 
-/// Visits the committed bucket of each key in use, and the shared one.
+/// Visits the committed bucket of each key in use, and the shared one. The debt of a banned key is no queue.
 fn for_each_bucket(running: &Running, rule: &Rule, mut visit: impl FnMut(u32, &Word) -> Result<()>) -> Result<()> {
     visit(SHARED_SLOT, &running.datapath.rule_states()?[rule.buckets_id as usize].shared.committed)?;
     if rule.keying.slots == 0 {
         return Ok(());
     }
     let cells = running.datapath.flow_table(rule.buckets_id)?;
-    let mut used = (0..rule.keying.slots).zip(cells.iter()).filter(|(_, cell)| cell.tag.get() != 0);
+    let (now_ns, watch) = (now_ns(), |slot| rule.keying.watch(&&*cells, slot));
+    let mut used = (0..rule.keying.slots)
+        .zip(cells.iter())
+        .filter(|&(slot, cell)| cell.tag.get() != 0 && !watch(slot).is_some_and(|watch| watch.bans(cell, now_ns)));
     used.try_for_each(|(slot, cell)| visit(slot, &cell.buckets.committed))
 }

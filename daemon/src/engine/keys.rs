@@ -65,11 +65,16 @@ impl WatchedKeys {
         (now_ns - std::mem::replace(&mut earlier.taken_ns, now_ns), grown)
     }
 
-    /// The key gets a slot if it has none, so that it finds no fresh burst when it comes here.
-    pub fn debit(&self, key: &KeyWords, tokens: u64, now_ns: u64) {
+    /// The key gets a slot if it has none, so that it finds no fresh burst when it comes here. Its
+    /// debt grows no longer than `longest_debt_ns`: it would without end where the rate is lower than elsewhere.
+    pub fn debit(&self, key: &KeyWords, tokens: u64, longest_debt_ns: u64, now_ns: u64) {
         let meter = self.rule.profiles.meter(self.rule.algorithm, now_ns);
         if let Some(slot) = self.rule.keying.slot(&&*self.cells, self.seeds.hash(key), key, &meter) {
-            meter.committed.charge(&slot.cell.buckets.committed, tokens.min(MAX_BURST_TOKENS) as i64);
+            let (bucket, deepest) =
+                (&slot.cell.buckets.committed, self.rate().tokens_in(longest_debt_ns).min(MAX_BURST_TOKENS));
+            meter
+                .committed
+                .charge(bucket, tokens.min(deepest.saturating_add_signed(meter.committed.level(bucket))) as i64);
         }
     }
 
@@ -83,8 +88,7 @@ impl WatchedKeys {
 
     /// Also gives the bucket a debt that lasts as long, since only a full one can lose its slot.
     pub fn ban(&self, slot: u32, ends_ns: u64, now_ns: u64) {
-        let rate = Rate { unit: self.rule.unit, tokens_per_s: self.rule.profiles.committed.clock.tokens_per_s() };
-        self.set(slot, ends_ns, rate.tokens_in(ends_ns - now_ns).clamp(1, MAX_BURST_TOKENS), now_ns);
+        self.set(slot, ends_ns, self.rate().tokens_in(ends_ns - now_ns).clamp(1, MAX_BURST_TOKENS), now_ns);
     }
 
     pub fn lift_ban(&self, slot: u32, now_ns: u64) {
@@ -98,6 +102,10 @@ impl WatchedKeys {
         refund(&cell.buckets.committed, supply.burst() - missing_tokens as i64 - level);
         watch.ban_ends_ns.set(ban_ends_ns);
         watch.banned_tag.set(if ban_ends_ns == 0 { 0 } else { cell.tag.get() });
+    }
+
+    fn rate(&self) -> Rate {
+        Rate { unit: self.rule.unit, tokens_per_s: self.rule.profiles.committed.clock.tokens_per_s() }
     }
 
     fn watches(&self) -> impl Iterator<Item = (u32, Watch<'_>)> {

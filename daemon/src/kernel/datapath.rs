@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned,
     maps::{Array, IterableMap, Map, MapData, MapInfo, PerCpuArray, PerCpuValues},
-    programs::{Program, ProgramError},
+    programs::Program,
 };
 use aya_obj::generated::{BPF_F_INNER_MAP, BPF_F_MMAPABLE};
 use bytemuck::Pod;
@@ -46,11 +46,17 @@ pub enum ProgramKind {
 }
 
 impl ProgramKind {
-    fn name(self, layout: &Layout) -> &'static str {
+    fn flat_name(self) -> Option<&'static str> {
         match self {
-            Self::TcIngress if layout.is_flat() => "sluis_flat_in",
-            Self::TcEgress if layout.is_flat() => "sluis_flat_out",
-            Self::Xdp if layout.is_flat() => "sluis_flat_xdp",
+            Self::TcIngress => Some("sluis_flat_in"),
+            Self::TcEgress => Some("sluis_flat_out"),
+            Self::Xdp => Some("sluis_flat_xdp"),
+            _ => None,
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
             Self::TcIngress => "sluis_ingress",
             Self::TcEgress => "sluis_egress",
             Self::Xdp => "sluis_xdp",
@@ -179,21 +185,30 @@ impl DataPath {
 
     /// Verifies and loads the program, unless that has been done.
     pub fn load(&mut self, kind: ProgramKind) -> Result<()> {
-        let name = kind.name(&self.form.layout);
+        if self.program_fd(kind).is_ok() {
+            return Ok(());
+        }
+        // An old verifier may find the flat one too complex. The other decides the same.
+        match kind.flat_name().filter(|_| self.form.layout.is_flat()).map(|name| self.load_named(name)) {
+            Some(Ok(())) => return Ok(()),
+            Some(Err(error)) => log::debug!("using the slower program: {error:#}"),
+            None => {}
+        }
+        self.load_named(kind.name())
+    }
+
+    fn load_named(&mut self, name: &str) -> Result<()> {
         let loaded = match self.ebpf.program_mut(name) {
             Some(Program::SchedClassifier(program)) => program.load(),
             Some(Program::Xdp(program)) => program.load(),
             _ => bail!("no program {name}"),
         };
-        match loaded {
-            Ok(()) | Err(ProgramError::AlreadyLoaded) => Ok(()),
-            Err(error) => Err(error).context("the kernel refuses the BPF program; sluis needs Linux 6.1 or later"),
-        }
+        loaded.context("the kernel refuses the BPF program; sluis needs Linux 6.1 or later")
     }
 
     pub fn program(&self, kind: ProgramKind) -> Result<&Program> {
-        let name = kind.name(&self.form.layout);
-        self.ebpf.program(name).with_context(|| format!("no program {name}"))
+        let flat = kind.flat_name().and_then(|name| self.ebpf.program(name)).filter(|program| program.fd().is_ok());
+        flat.or(self.ebpf.program(kind.name())).with_context(|| format!("no program {}", kind.name()))
     }
 
     pub fn program_fd(&self, kind: ProgramKind) -> Result<BorrowedFd<'_>> {

@@ -192,11 +192,19 @@ impl fmt::Debug for RedisUrl {
 /// The line with a star for each byte of what may be a password. It errs on the side of hiding, since the
 /// line may be one that could not be read.
 pub fn without_passwords(line: &str) -> String {
-    let in_address = line.find("://").zip(line.rfind('@')).map(|(scheme, at)| scheme + 3..at);
-    let starts = ["pass=", "password=", "password ="].into_iter().filter_map(|key| Some(line.find(key)? + key.len()));
+    let in_address = line.rfind('@').map(|at| {
+        let quoted = || line[..at].rfind(['"', '\'']).map_or(at, |quote| quote + 1);
+        line[..at].find("://").map_or_else(quoted, |scheme| scheme + 3)..at
+    });
+    let assigned = line.match_indices("pass").find_map(|(start, word)| {
+        let value = line[start + word.len()..].trim_start_matches("word").trim_start().strip_prefix('=')?;
+        Some(line.len() - value.len()..line.len())
+    });
     let mut hidden = line.to_owned();
-    for secret in
-        in_address.into_iter().chain(starts.map(|start| start..line.len())).filter(|secret| !secret.is_empty())
+    for secret in in_address
+        .filter(|login| line[login.clone()].contains(':') || line.contains("redis"))
+        .into_iter()
+        .chain(assigned)
     {
         hidden.replace_range(secret.clone(), &"*".repeat(secret.len()));
     }

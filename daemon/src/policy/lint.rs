@@ -77,6 +77,14 @@ pub fn find_warnings(policy: &Policy, places: &[RulePlaces]) -> Diagnostics {
             let cause = format!("this rule never takes a packet: {:?} comes first and matches them all", earlier.name);
             warnings.push(Some(places.name.clone()), Problem::new(cause, "put the narrower rule first"));
         }
+        let sets = rule.matcher.src.iter().chain(&rule.matcher.dst).flatten();
+        for name in sets.filter(|set| set.ranges.iter().all(Ranges::is_empty)).filter_map(|set| set.list_name.as_ref())
+        {
+            warnings.push(
+                Some(places.name.clone()),
+                Problem::new(format!("the list @{name} is empty"), "if it should not be, check its file"),
+            );
+        }
         if let Some(problem) = rule.limit().and_then(|limit| small_burst(rule, limit)).filter(|_| rule.key_of.is_none())
         {
             warnings.push(places.bc.clone(), problem);

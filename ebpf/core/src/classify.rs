@@ -108,8 +108,8 @@ struct Rows {
 /// matches on the readable fields alone, the stricter of the two takes the packet. So hiding a
 /// header gains the sender nothing.
 #[inline(always)]
-pub fn classify<T: Tables>(tables: &T, link: &Link, packet: &Packet) -> Option<u32> {
-    if T::IS_FLAT && tables.layout().row_words == 1 && packet.depth == Depth::Complete {
+pub fn classify(tables: &impl Tables, link: &Link, packet: &Packet) -> Option<u32> {
+    if tables.layout().row_words == 1 && packet.depth == Depth::Complete {
         return classify_in_one_word(tables, link, packet);
     }
     let rows = select_rows(tables, link, packet)?;

@@ -34,40 +34,39 @@ pub enum Verdict {
 }
 
 #[inline(always)]
-pub fn decide<T: Tables>(tables: &T, frame: &mut impl Frame, direction: Direction) -> Verdict {
-    let ifindex = frame.ifindex();
-    let Some((link_index, link)) = find_link(tables, direction.link_key(ifindex)) else {
+pub fn decide(tables: &impl Tables, frame: &mut impl Frame, direction: Direction) -> Verdict {
+    let Some((link, mut case)) = open_case(tables, frame, direction) else {
         return pass_unmatched(tables, Size::of_single_frame(frame));
     };
-    let new_case = || Case { ifindex, link_index, slot: SHARED_SLOT, ..Case::default() };
-    if T::IS_FLAT && link.has_ethernet_header {
-        // A copy of its own, from which the compiler removes all that a plain packet cannot need.
-        let mut case = new_case();
-        if frame.parse_plain(&mut case.packet) {
-            return decide_parsed(tables, frame, link, &mut case, direction);
-        }
-    }
-    let mut case = new_case();
-    if T::IS_FLAT || !(link.has_ethernet_header && frame.parse_plain(&mut case.packet)) {
+    if !(link.has_ethernet_header && frame.parse_plain(&mut case.packet)) {
         case.packet = Packet::default();
         if !frame.parse(link.has_ethernet_header, &mut case.packet) {
             return pass_unmatched(tables, Size::of_single_frame(frame));
         }
-        // LLVM indexes by this flag, and the verifier must see that it is 0 or 1.
-        case.packet.is_ipv6 = index(case.packet.is_ipv6.into()) != 0;
         fragments::track(tables, &mut case.packet);
     }
     decide_parsed(tables, frame, link, &mut case, direction)
 }
 
+/// As [`decide`], but only for a [plain](crate::parse::parse_plain) packet, so that the compiler can
+/// remove all that such a packet cannot need. On `None` it has done nothing.
 #[inline(always)]
-fn find_link(tables: &impl Tables, key: u32) -> Option<(u32, &Link)> {
-    let index = match tables.anchors().first_link_keys {
+pub fn decide_plain(tables: &impl Tables, frame: &mut impl Frame, direction: Direction) -> Option<Verdict> {
+    let (link, mut case) = open_case(tables, frame, direction)?;
+    (link.has_ethernet_header && frame.parse_plain(&mut case.packet)).then_some(())?;
+    Some(decide_parsed(tables, frame, link, &mut case, direction))
+}
+
+#[inline(always)]
+fn open_case<'t>(tables: &'t impl Tables, frame: &impl Frame, direction: Direction) -> Option<(&'t Link, Case)> {
+    let ifindex = frame.ifindex();
+    let key = direction.link_key(ifindex);
+    let link_index = match tables.anchors().first_link_keys {
         [first, _] if first == key => 0,
         [_, second] if second == key => 1,
         _ => tree::find(tables, tables.anchors().link_root, tables.layout().link_height, Wide::narrow(key))? as u32,
     };
-    Some((index, tables.link(index)?))
+    Some((tables.link(link_index)?, Case { ifindex, link_index, slot: SHARED_SLOT, ..Case::default() }))
 }
 
 #[inline(always)]
@@ -83,7 +82,7 @@ fn decide_parsed(
         tables.count_total(|totals| totals.unparsable.count(case.size));
     }
     let probe_priority = tables.layout().probe_priority;
-    if probe_priority != 0 && direction == Direction::Egress && frame.priority() == probe_priority {
+    if probe_priority != 0 && frame.priority() == probe_priority {
         return pass_unmatched(tables, case.size);
     }
     match screen(tables, &case.packet, direction) {
@@ -101,8 +100,10 @@ fn decide_parsed(
         && let Some(ruling) = judge(tables, taker, case)
     {
         let verdict = act(tables, frame, taker, case, ruling);
-        if is_rejected(tables, taker.rule, case) && !taker.rule.observes {
+        if matches!(verdict, Verdict::Drop) && is_rejected(tables, taker.rule, case) {
             frame.reset_connection(case, direction);
+            // Not `verdict`: LLVM would save its undefined fields across the call, which the verifier refuses.
+            return Verdict::Drop;
         }
         return verdict;
     }

@@ -52,9 +52,6 @@ pub(crate) fn checked<T>(element: Option<&T>) -> Option<&T> {
 
 /// BPF maps in the kernel, vectors on the host.
 pub trait Tables: Sized {
-    /// See [`Layout::is_flat`].
-    const IS_FLAT: bool = false;
-
     fn layout(&self) -> Layout;
     fn anchors(&self) -> &Anchors;
     /// The trees and rows of the classifier.
@@ -176,7 +173,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Whether the flat programs serve it: those that have no stages, and so make no calls.
+    /// Whether the flat programs serve it: those that take a plain packet through with no stage to call.
     pub fn is_flat(&self) -> bool {
         /// The verifier walks every path through the classifier and on through the rest.
         const MAX_CLASSIFIER_STEPS: u32 = 16;
@@ -192,6 +189,8 @@ impl Layout {
             field_heights,
             has_shaped_rules: false,
             has_lanes: false,
+            has_totals: false,
+            screen_chain_length: 0,
             group_depth: 0,
             probe_priority: 0,
             has_leases: false,

@@ -7,11 +7,14 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use sluis_core::{
+    Verdict,
     case::{Case, Ruling, Taker},
     classify::classify,
     counters::{RuleCounters, Totals},
+    decide, decide_plain,
     flows::{Cells, Set},
     fragments::FRAGMENT_SLOTS,
+    frame::Frame,
     meter::Color,
     police::police,
     shape::flow::{FlowEntry, QUEUED_FLOW_SLOTS},
@@ -70,11 +73,18 @@ static COUNTERS: PerCpuArray<RuleCounters, { RULE_IDS as usize }> = PerCpuArray:
 #[btf_map]
 static TOTALS: PerCpuArray<Totals, 1> = PerCpuArray::new();
 
-/// With `IS_FLAT`, the stages are inlined: see [`Layout::is_flat`].
-pub struct Maps<const IS_FLAT: bool>;
+/// `IS_FLAT` rules out what a [flat](Layout::is_flat) policy lacks, and `IS_INLINED` inlines the stages.
+pub struct Maps<const IS_FLAT: bool, const IS_INLINED: bool>;
 
-pub const FLAT: Maps<true> = Maps;
-pub const STAGED: Maps<false> = Maps;
+pub const STAGED: Maps<false, false> = Maps;
+
+#[inline(always)]
+pub fn decide_flat(frame: &mut impl Frame, direction: Direction) -> Verdict {
+    match decide_plain(&Maps::<true, true>, frame, direction) {
+        Some(verdict) => verdict,
+        None => decide(&Maps::<true, false>, frame, direction),
+    }
+}
 
 struct FlowCells(&'static FlowTable);
 
@@ -87,9 +97,7 @@ impl<'t> Cells<'t> for FlowCells {
     }
 }
 
-impl<const IS_FLAT: bool> Tables for Maps<IS_FLAT> {
-    const IS_FLAT: bool = IS_FLAT;
-
+impl<const IS_FLAT: bool, const IS_INLINED: bool> Tables for Maps<IS_FLAT, IS_INLINED> {
     #[inline(always)]
     fn layout(&self) -> Layout {
         // SAFETY: the section is frozen before the program is loaded, so nothing writes to it.
@@ -178,7 +186,7 @@ impl<const IS_FLAT: bool> Tables for Maps<IS_FLAT> {
 
     #[inline(always)]
     fn classify(&self, link: &Link, case: &Case) -> Option<u32> {
-        if IS_FLAT { classify(self, link, &case.packet) } else { found(stages::sluis_classify(case)) }
+        if IS_INLINED { classify(self, link, &case.packet) } else { found(stages::sluis_classify(case)) }
     }
 
     #[inline(always)]
@@ -193,7 +201,7 @@ impl<const IS_FLAT: bool> Tables for Maps<IS_FLAT> {
 
     #[inline(always)]
     fn police(&self, taker: Taker, case: &mut Case) -> Option<Color> {
-        if IS_FLAT {
+        if IS_INLINED {
             return police(self, taker, case);
         }
         let number = stages::sluis_police(case);
@@ -208,7 +216,7 @@ impl<const IS_FLAT: bool> Tables for Maps<IS_FLAT> {
 
     #[inline(always)]
     fn find_subscriber(&self, case: &mut Case, direction: Direction) -> bool {
-        if IS_FLAT {
+        if IS_INLINED {
             return subscriber::find(self, case, direction).is_some();
         }
         found(stages::sluis_find_subscriber(case, direction as u32)).is_some()

@@ -28,7 +28,7 @@ use sluis_core::{
 
 use crate::{
     hold::{NOTE_DROP, hold_here, hold_on_ifb, leave_note, redirect_to_ifb},
-    maps::{FLAT, STAGED},
+    maps::{STAGED, decide_flat},
     peek::peek,
     stages::{borrow, borrow_mut},
 };
@@ -36,25 +36,29 @@ use crate::{
 #[classifier]
 #[inline(always)]
 pub fn sluis_ingress(context: TcContext) -> i32 {
-    run(&STAGED, Skb(context.skb.skb), Direction::Ingress)
+    let mut skb = Skb(context.skb.skb);
+    carry_out(decide(&STAGED, &mut skb, Direction::Ingress), skb, Direction::Ingress)
 }
 
 #[classifier]
 #[inline(always)]
 pub fn sluis_egress(context: TcContext) -> i32 {
-    run(&STAGED, Skb(context.skb.skb), Direction::Egress)
+    let mut skb = Skb(context.skb.skb);
+    carry_out(decide(&STAGED, &mut skb, Direction::Egress), skb, Direction::Egress)
 }
 
 #[classifier]
 #[inline(always)]
 pub fn sluis_flat_in(context: TcContext) -> i32 {
-    run(&FLAT, Skb(context.skb.skb), Direction::Ingress)
+    let mut skb = Skb(context.skb.skb);
+    carry_out(decide_flat(&mut skb, Direction::Ingress), skb, Direction::Ingress)
 }
 
 #[classifier]
 #[inline(always)]
 pub fn sluis_flat_out(context: TcContext) -> i32 {
-    run(&FLAT, Skb(context.skb.skb), Direction::Egress)
+    let mut skb = Skb(context.skb.skb);
+    carry_out(decide_flat(&mut skb, Direction::Egress), skb, Direction::Egress)
 }
 
 /// For shaping on a kernel whose IFB drops what a program redirects to it. This runs as a plain
@@ -80,8 +84,8 @@ pub fn sluis_idle_tc(_context: TcContext) -> i32 {
 }
 
 #[inline(always)]
-fn run(tables: &impl Tables, mut skb: Skb, direction: Direction) -> i32 {
-    match decide(tables, &mut skb, direction) {
+fn carry_out(verdict: Verdict, skb: Skb, direction: Direction) -> i32 {
+    match verdict {
         // Not TC_ACT_OK, which would hide the packet from the programs after us.
         Verdict::Pass => TC_ACT_UNSPEC,
         Verdict::Drop => TC_ACT_SHOT,

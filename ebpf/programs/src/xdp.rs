@@ -11,16 +11,10 @@ use aya_ebpf::{
     macros::xdp,
     programs::XdpContext,
 };
-use sluis_core::{
-    Verdict, decide,
-    frame::Frame,
-    packet::Packet,
-    parse::parse,
-    tables::{Direction, Tables},
-};
+use sluis_core::{Verdict, decide, frame::Frame, packet::Packet, parse::parse, tables::Direction};
 
 use crate::{
-    maps::{FLAT, STAGED},
+    maps::{STAGED, decide_flat},
     peek::peek,
     stages::borrow_mut,
 };
@@ -28,18 +22,18 @@ use crate::{
 #[xdp(frags)]
 #[inline(always)]
 pub fn sluis_xdp(context: XdpContext) -> u32 {
-    run(&STAGED, context)
+    action_for(decide(&STAGED, &mut Buffer(context), Direction::Ingress))
 }
 
 #[xdp(frags)]
 #[inline(always)]
 pub fn sluis_flat_xdp(context: XdpContext) -> u32 {
-    run(&FLAT, context)
+    action_for(decide_flat(&mut Buffer(context), Direction::Ingress))
 }
 
 #[inline(always)]
-fn run(tables: &impl Tables, context: XdpContext) -> u32 {
-    match decide(tables, &mut Buffer(context), Direction::Ingress) {
+fn action_for(verdict: Verdict) -> u32 {
+    match verdict {
         // The daemon puts no shaping rule on XDP.
         Verdict::Pass | Verdict::Hold { .. } => XDP_PASS,
         Verdict::Drop => XDP_DROP,

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: sluis beside its peers, in one run on one machine.
 
+mod cluster;
 mod contender;
 mod control;
 mod cost;
@@ -9,7 +10,7 @@ mod plot;
 mod shaping;
 mod spread;
 mod subscribers;
-mod table;
+pub mod table;
 mod test_run;
 
 use std::{env, path::PathBuf};
@@ -44,6 +45,8 @@ enum Section {
     Control,
     /// Time and memory for 100,000 and 1,000,000 subscribers
     Subscribers,
+    /// The load on Redis and the settling time, for up to 500 simulated nodes
+    Cluster,
     /// Rate, fairness and delay beside cake, HTB with fq_codel, and TBF; on Linux 6.12 in QEMU
     Shaping,
 }
@@ -55,6 +58,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
     let (this, sluis) = (env::current_exe()?, build::sluis(Profile::Release)?);
     tools::install_missing(&[tools::IP, tools::IPERF3, tools::PING, tools::NFT, tools::IPTABLES])?;
+    tools::provide_redis()?;
     std::fs::create_dir_all(results_folder())?;
     for &section in sections {
         let name = section.to_possible_value().context("the section has no name")?;
@@ -80,6 +84,7 @@ impl Section {
             Self::Memory => memory::run(),
             Self::Control => control::run(),
             Self::Subscribers => subscribers::run(),
+            Self::Cluster => cluster::run(),
             Self::Shaping => shaping::run(),
         }
         Ok(())

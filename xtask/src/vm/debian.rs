@@ -50,15 +50,20 @@ impl Unpacked {
 }
 
 pub fn emulator(cache: &Path) -> Result<PathBuf> {
-    let packages = || {
-        let plan =
-            output(tool("apt-get").args(["install", "--simulate", "--no-install-recommends", "qemu-system-x86"]))?;
-        let new_packages = plan.lines().filter_map(|step| step.strip_prefix("Inst ")?.split(' ').next());
-        let libraries = new_packages.filter(|package| package.starts_with("lib"));
-        let programs = ["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios", "busybox-static"];
-        Ok(libraries.chain(programs).map(str::to_owned).collect())
-    };
-    unpack_once(&cache.join("qemu"), packages, |_| Ok(()))
+    let programs = ["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios", "busybox-static"];
+    unpack_once(&cache.join("qemu"), || with_missing_libraries(&programs), |_| Ok(()))
+}
+
+pub fn systemd(cache: &Path) -> Result<PathBuf> {
+    unpack_once(&cache.join("systemd"), || with_missing_libraries(&["systemd", "libsystemd-shared"]), |_| Ok(()))
+}
+
+/// Those that the first of `packages` needs.
+fn with_missing_libraries(packages: &[&str]) -> Result<Vec<String>> {
+    let plan = output(tool("apt-get").args(["install", "--simulate", "--no-install-recommends", packages[0]]))?;
+    let new_packages = plan.lines().filter_map(|step| step.strip_prefix("Inst ")?.split(' ').next());
+    let libraries = new_packages.filter(|package| package.starts_with("lib") && !packages.contains(package));
+    Ok(libraries.chain(packages.iter().copied()).map(str::to_owned).collect())
 }
 
 pub fn kernel(cache: &Path, kernel: Kernel) -> Result<Unpacked> {

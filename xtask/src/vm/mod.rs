@@ -45,6 +45,11 @@ impl Machine {
         Ok(Self { emulator: debian::emulator(&cache)?, kernel: debian::kernel(&cache, kernel)? })
     }
 
+    /// A tree to lay over the host's, which may have no systemd.
+    pub fn unpack_systemd(&self) -> Result<PathBuf> {
+        debian::systemd(&repository().join("target/vm"))
+    }
+
     /// Shows the program's output as it comes. If it fails, the error repeats its panics. `switches`
     /// are variables to set to 1.
     pub fn run(&self, program: &Path, arguments: &[&str], switches: &[&str], sluis: &Path, clock: Clock) -> Result<()> {

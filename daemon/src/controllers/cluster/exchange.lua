@@ -13,7 +13,7 @@ local LEAST_POOL = 0.02 * WHOLE
 local FLOORS = WHOLE / 32
 local SILENT_AFTER_MS, LEASE_MS, LAPSED_AFTER_MS = 2500, 3000, 3500
 -- In a new store nothing is raised until the nodes that are running have had time to call.
-local FIRST_CALM_MS = 600
+local FIRST_CALM_MS = 1250
 -- No call for this long means that the store or its clock stood still.
 local LONGEST_GAP_MS = 1500
 local LONGEST_STEP_MS = 10000

@@ -79,7 +79,8 @@ impl Leases {
     }
 
     pub fn lease(&self, name: &str, scope: Scope, expected_nodes: u32, now_ns: u64) -> Lease {
-        let newcomer = (NEWCOMER_SHARE, POOL.checked_div(expected_nodes.into()).unwrap_or(NEWCOMER_SHARE));
+        let little = NEWCOMER_SHARE.min(POOL / self.roster.len().max(1) as u64);
+        let newcomer = (little, POOL.checked_div(expected_nodes.into()).unwrap_or(little));
         let (share, fallback) = self.grants.get(name).map_or(newcomer, |grant| (grant.share, grant.fallback));
         // Once no debits come, every node would give a key the whole rate.
         let is_valid =

@@ -8,7 +8,7 @@ pub mod protocol;
 pub mod store;
 mod usage;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -187,6 +187,10 @@ impl Membership {
         let is_listed =
             |name: &String| self.leases.roster.values().any(|member| member.name == *name && member.is_silent);
         self.to_forget.retain(is_listed);
+        // What a key can pass on all nodes before they hear of each other.
+        let longest_debt_ns = (3 * self.leases.interval() * self.leases.roster.len() as u32)
+            .max(Duration::from_secs(2))
+            .as_nanos() as u64;
         self.news.note_reply(&self.leases, reply.holdings.take(), plan);
         for entry in &plan.entries {
             let name = lease_name(entry, Scope::EachKey);
@@ -195,10 +199,17 @@ impl Membership {
             };
             let debits = heavy.settle(totals);
             if let Some(keys) = (!debits.is_empty()).then(|| engine.watched_keys(entry.index)).transpose()?.flatten() {
-                debits.iter().for_each(|(key, tokens)| keys.debit(key, *tokens, now_ns));
+                debits.iter().for_each(|(key, tokens)| keys.debit(key, *tokens, longest_debt_ns, now_ns));
             }
         }
         Ok(())
+    }
+
+    /// This node's even part of a `share` that is meant for the whole cluster, as the entry's rate is.
+    pub(super) fn own_part(&self, entry: &Controlled, share: Parts) -> Parts {
+        let is_total = entry.rule.controls.is_cluster_wide && entry.key_rate.is_none();
+        let grant = self.leases.grants.get(&lease_name(entry, Scope::Overall)).filter(|_| is_total);
+        (share / grant.map_or(1, |grant| u64::from(grant.members.max(1)))).max(1)
     }
 
     /// With the next request.

@@ -9,8 +9,10 @@ use std::{
 use crate::{policy::diagnostics::Source, problem::Problem};
 
 pub const MAX_POLICY_BYTES: u64 = 32 << 20;
+/// The parser needs memory for each. A list of a million addresses, each on its line, has four million.
+pub const MAX_POLICY_TOKENS: usize = 5 << 20;
 pub const MAX_LIST_BYTES: u64 = 128 << 20;
-pub const MAX_SUBSCRIBERS_BYTES: u64 = 512 << 20;
+pub const MAX_SUBSCRIBERS_BYTES: u64 = 256 << 20;
 
 /// `path` itself, or the `*.toml` in it in name order.
 pub fn policy_files(path: &Path) -> Result<Vec<PathBuf>, Problem> {

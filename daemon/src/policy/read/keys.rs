@@ -50,7 +50,7 @@ pub fn read_keys(table: &Table, rule: &Rule) -> Option<Vec<Rule>> {
         refuse("has too many: each counts as a rule", "give them a plan, as subscribers");
         return None;
     }
-    let mut rules: Vec<(u32, Rule)> = Vec::new();
+    let (usual_cir, mut rules) = (limit.cir, Vec::<(u32, Rule)>::new());
     for value in keys.values() {
         let (named, limit) = match name(value.key, field, per, &rule.matcher) {
             _ if value.toml.is_table() => {
@@ -73,8 +73,15 @@ pub fn read_keys(table: &Table, rule: &Rule) -> Option<Vec<Rule>> {
         // With room to spare, but no more than the rule has.
         let slots = 2u32.saturating_pow(named.count_log2 + 2).min(per.slots());
         limit.per = Some(Per { max_flows: (slots < per.slots()).then_some(slots).or(per.max_flows), ..per.clone() });
+        let mut controls = rule.controls.clone();
+        if let Some(above) = controls.ban.as_mut().and_then(|ban| ban.above.as_mut()) {
+            above.tokens_per_s = scale(above.tokens_per_s, limit.cir.tokens_per_s, usual_cir.tokens_per_s);
+        }
         let (treatment, key_of) = (Treatment::Limit(limit), Some(rule.name.clone()));
-        rules.push((named.count_log2, Rule { name, matcher: named.matcher, treatment, key_of, ..rule.clone() }));
+        rules.push((
+            named.count_log2,
+            Rule { name, matcher: named.matcher, treatment, key_of, controls, ..rule.clone() },
+        ));
     }
     rules.sort_by_key(|(count_log2, _)| *count_log2);
     Some(rules.into_iter().map(|(_, rule)| rule).collect())

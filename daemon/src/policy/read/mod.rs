@@ -38,11 +38,22 @@ use crate::problem::Problem;
 pub struct Loaded {
     pub policy: Policy,
     pub warnings: Diagnostics,
+    /// One that holds nothing at all, as a failed write leaves it.
+    pub blank_file: Option<String>,
 }
 
 /// Reads a policy file, or a folder of them.
 pub fn load(path: &Path) -> Result<Loaded, Diagnostics> {
-    let read = |file: &Path| files::read_text(file, files::MAX_POLICY_BYTES);
+    let mut tokens = 0;
+    let mut read = |file: &Path| {
+        let source = files::read_text(file, files::MAX_POLICY_BYTES)?;
+        tokens += toml_parser::Source::new(&source.text).lex().count();
+        let cause =
+            || format!("with {} the policy has more than {} words and signs", file.display(), files::MAX_POLICY_TOKENS);
+        (tokens <= files::MAX_POLICY_TOKENS)
+            .then_some(source)
+            .ok_or_else(|| Problem::new(cause(), "move long lists to files of their own"))
+    };
     match files::policy_files(path).and_then(|files| files.iter().map(|file| read(file)).collect()) {
         Ok(sources) => read_sources(sources),
         Err(problem) => {
@@ -59,6 +70,7 @@ pub fn parse(text: &str) -> Result<Loaded, Diagnostics> {
 }
 
 fn read_sources(sources: Vec<Source>) -> Result<Loaded, Diagnostics> {
+    let blank_file = sources.iter().find(|source| source.text.trim().is_empty()).map(|source| source.path.clone());
     let errors = RefCell::new(Diagnostics::errors());
     let contexts: Vec<_> = sources.into_iter().map(|source| Context::new(Arc::new(source), &errors)).collect();
     let documents: Vec<_> = contexts.iter().map(parse_toml).collect();
@@ -80,7 +92,11 @@ fn read_sources(sources: Vec<Source>) -> Result<Loaded, Diagnostics> {
     if errors.count() > 0 {
         return Err(errors);
     }
-    Ok(Loaded { warnings: lint::find_warnings(&policy, &places), policy })
+    let mut warnings = lint::find_warnings(&policy, &places);
+    if let Some(path) = &blank_file {
+        warnings.push(None, Problem::new(format!("{path} is empty"), "if it is meant to be, put a comment in it"));
+    }
+    Ok(Loaded { warnings, policy, blank_file })
 }
 
 /// With the places of its entries.
@@ -145,7 +161,11 @@ fn parse_toml<'a>(context: &'a Context) -> DeTable<'a> {
 }
 
 fn syntax_fix(line: &str) -> &'static str {
-    if line.contains(['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']) {
+    if line.contains('\r') {
+        "TOML does not take a carriage return alone as a line end: save the file with Unix or Windows line ends"
+    } else if line.trim_start().starts_with("```") {
+        "this is a Markdown fence: remove the line"
+    } else if line.contains(['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']) {
         "use straight quotes (\"), not curly ones"
     } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
         "this line holds a special space, such as a no-break one: type it again"

@@ -125,6 +125,11 @@ fn cell(record: &StringRecord, position: usize) -> &str {
     text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).map_or(text, str::trim)
 }
 
+/// Tools that take a column for numbers write 1001 as 1001.0.
+fn without_point(id: &str) -> &str {
+    id.strip_suffix(".0").filter(|digits| digits.parse::<u64>().is_ok()).unwrap_or(id)
+}
+
 fn filled_width(record: &StringRecord) -> usize {
     (0..record.len()).rposition(|position| !cell(record, position).is_empty()).map_or(0, |last| last + 1)
 }
@@ -175,7 +180,7 @@ fn read_row<'r>(
     names: &Names,
 ) -> Result<Option<Subscriber>, (&'r str, Problem)> {
     let refuse = |culprit, cause: String, fix: &str| Err((culprit, Problem::new(cause, fix)));
-    let (filled, id) = (filled_width(record), cell(record, header.id));
+    let (filled, id) = (filled_width(record), without_point(cell(record, header.id)));
     let is_ragged = record.len() < header.width || filled > header.width;
     if filled == 0 || (cell(record, 0).starts_with('#') && (is_ragged || filled == 1)) {
         return Ok(None);
@@ -222,7 +227,11 @@ fn read_row<'r>(
 }
 
 fn look_up<'r>(noun: &str, name: &'r str, known: &HashMap<&str, u32>) -> Result<u32, (&'r str, Problem)> {
-    known.get(name).copied().ok_or_else(|| {
+    let in_other_case = || {
+        let mut alike = known.iter().filter(|(other, _)| other.to_lowercase() == name.to_lowercase());
+        alike.next().filter(|_| alike.next().is_none()).map(|(_, number)| number)
+    };
+    known.get(name).or_else(in_other_case).copied().ok_or_else(|| {
         let fix = closest(name, known.keys().copied())
             .map_or(format!("add that {noun} to the policy"), |similar| format!("did you mean {similar:?}?"));
         (name, Problem::new(format!("there is no {noun} {name:?}"), fix))

@@ -43,6 +43,7 @@ const EXPORTED_SYMBOLS: &[&str] = &[
     "FRAGMENTS",
     "COUNTERS",
     "TOTALS",
+    "CASE",
     "LICENSE",
 ];
 

@@ -51,7 +51,7 @@ fn a_number_with_a_point_and_a_name_in_another_case_mean_the_same() {
     .json();
     assert_eq!(
         answer["subscriber"],
-        json!({ "id": "1001", "plan": "home", "group": "north", "addresses": ["10.0.0.1"] })
+        json!({ "id": "1001", "plan": "home", "group": "north", "addresses": ["10.0.0.1/32"] })
     );
 }
 

@@ -15,7 +15,7 @@ use sluis_core::{
     hash::Seeds,
     meter::Algorithm,
     subscriber::{self, Cohort},
-    tables::{Anchors, Direction, LEASE_END_WORD, Layout, Link, Rule, RuleKind},
+    tables::{ActionKind, Anchors, Direction, LEASE_END_WORD, Layout, Link, Rule, RuleKind},
 };
 
 use self::{queues::Sites, tree::KeyWidth};
@@ -160,8 +160,14 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
         has_leases: policy.cluster.is_some(),
         has_watched_keys: rules.iter().any(|rule| rule.keying.is_watched()),
         can_reject: policy.rules.iter().any(|rule| rule.controls.can_reject()),
-        padding: 0,
+        can_remark: rules.iter().any(can_remark),
     };
     index.words[LEASE_END_WORD as usize] = policy.lease_ends_ns;
     Compiled { layout, anchors, words: index.words, links, rules, cohorts, hierarchy }
+}
+
+/// A shaper marks with ECN.
+fn can_remark(rule: &Rule) -> bool {
+    let remarks = |kind| !matches!(kind, ActionKind::Pass | ActionKind::Drop);
+    rule.kind == RuleKind::Shape || [rule.conform, rule.exceed, rule.violate].iter().any(|action| remarks(action.kind))
 }

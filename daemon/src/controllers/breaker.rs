@@ -143,7 +143,7 @@ mod tests {
 
     #[test]
     fn rare_failures_do_not_open_it_but_frequent_ones_do() {
-        assert_eq!(run("x..x..xx...x..x").0, "c".repeat(15));
+        assert_eq!(run("x..x...xx...x..").0, "c".repeat(15));
         assert_eq!(run("x.x.x").0, "cccco");
     }
 

@@ -35,7 +35,13 @@ pub enum Verdict {
 
 #[inline(always)]
 pub fn decide(tables: &impl Tables, frame: &mut impl Frame, direction: Direction) -> Verdict {
-    let Some((link, mut case)) = open_case(tables, frame, direction) else {
+    decide_in(&mut Case::default(), tables, frame, direction)
+}
+
+/// As [`decide`], with room for the case that need not be on the stack.
+#[inline(always)]
+pub fn decide_in(case: &mut Case, tables: &impl Tables, frame: &mut impl Frame, direction: Direction) -> Verdict {
+    let Some(link) = open_case(case, tables, frame, direction) else {
         return pass_unmatched(tables, Size::of_single_frame(frame));
     };
     if !(link.has_ethernet_header && frame.parse_plain(&mut case.packet)) {
@@ -45,20 +51,26 @@ pub fn decide(tables: &impl Tables, frame: &mut impl Frame, direction: Direction
         }
         fragments::track(tables, &mut case.packet);
     }
-    decide_parsed(tables, frame, link, &mut case, direction)
+    decide_parsed(tables, frame, link, case, direction)
 }
 
 /// As [`decide`], but only for a [plain](crate::parse::parse_plain) packet, so that the compiler can
 /// remove all that such a packet cannot need. On `None` it has done nothing.
 #[inline(always)]
 pub fn decide_plain(tables: &impl Tables, frame: &mut impl Frame, direction: Direction) -> Option<Verdict> {
-    let (link, mut case) = open_case(tables, frame, direction)?;
+    let mut case = Case::default();
+    let link = open_case(&mut case, tables, frame, direction)?;
     (link.has_ethernet_header && frame.parse_plain(&mut case.packet)).then_some(())?;
     Some(decide_parsed(tables, frame, link, &mut case, direction))
 }
 
 #[inline(always)]
-fn open_case<'t>(tables: &'t impl Tables, frame: &impl Frame, direction: Direction) -> Option<(&'t Link, Case)> {
+fn open_case<'t>(
+    case: &mut Case,
+    tables: &'t impl Tables,
+    frame: &impl Frame,
+    direction: Direction,
+) -> Option<&'t Link> {
     let ifindex = frame.ifindex();
     let key = direction.link_key(ifindex);
     let link_index = match tables.anchors().first_link_keys {
@@ -66,7 +78,8 @@ fn open_case<'t>(tables: &'t impl Tables, frame: &impl Frame, direction: Directi
         [_, second] if second == key => 1,
         _ => tree::find(tables, tables.anchors().link_root, tables.layout().link_height, Wide::narrow(key))? as u32,
     };
-    Some((tables.link(link_index)?, Case { ifindex, link_index, slot: SHARED_SLOT, ..Case::default() }))
+    *case = Case { ifindex, link_index, slot: SHARED_SLOT, ..Case::default() };
+    tables.link(link_index)
 }
 
 #[inline(always)]
@@ -228,6 +241,7 @@ fn act(
     let passes = match kind {
         ActionKind::Pass => true,
         ActionKind::Drop => false,
+        _ if !tables.layout().can_remark => false,
         ActionKind::Ecn if rule.observes => remark::is_ecn_capable(packet),
         ActionKind::Dscp | ActionKind::Mark if rule.observes => true,
         ActionKind::Ecn => remark::set_congestion_experienced(frame, packet),

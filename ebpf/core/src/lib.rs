@@ -35,4 +35,4 @@ pub mod tree;
 pub mod watch;
 pub mod word;
 
-pub use decide::{Verdict, decide, decide_plain};
+pub use decide::{Verdict, decide, decide_in, decide_plain};

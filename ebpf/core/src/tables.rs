@@ -169,7 +169,8 @@ pub struct Layout {
     pub has_watched_keys: bool,
     /// Whether any rule may come to reject connections.
     pub can_reject: bool,
-    pub padding: u8,
+    /// Whether any rule does more than pass and drop.
+    pub can_remark: bool,
 }
 
 impl Layout {
@@ -183,6 +184,7 @@ impl Layout {
     /// Without what the flat programs lack.
     #[inline(always)]
     pub fn flattened(self) -> Self {
+        const ADDRESS_WORDS: u8 = 0b1111;
         let [src, dst, protocol, src_port, dst_port, .., port] = self.field_heights;
         let field_heights = [src, dst, protocol, src_port, dst_port, 0, 0, 0, 0, 0, port];
         Self {
@@ -196,8 +198,9 @@ impl Layout {
             has_leases: false,
             has_watched_keys: false,
             can_reject: false,
+            can_remark: false,
             has_three_color_rules: false,
-            key_words: self.key_words & 0b11111,
+            key_words: self.key_words & ADDRESS_WORDS,
             ..self
         }
     }

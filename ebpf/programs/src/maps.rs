@@ -11,7 +11,7 @@ use sluis_core::{
     case::{Case, Ruling, Taker},
     classify::classify,
     counters::{RuleCounters, Totals},
-    decide, decide_plain,
+    decide_in, decide_plain,
     flows::{Cells, Set},
     fragments::FRAGMENT_SLOTS,
     frame::Frame,
@@ -72,6 +72,9 @@ static QUEUED_FLOWS: Array<FlowEntry, { QUEUED_FLOW_SLOTS as usize }> = Array::n
 static COUNTERS: PerCpuArray<RuleCounters, { RULE_IDS as usize }> = PerCpuArray::new();
 #[btf_map]
 static TOTALS: PerCpuArray<Totals, 1> = PerCpuArray::new();
+/// A flat program has no room left for it on its 512 bytes of stack.
+#[btf_map]
+static CASE: PerCpuArray<Case, 1> = PerCpuArray::new();
 
 /// `IS_FLAT` rules out what a [flat](Layout::is_flat) policy lacks, and `IS_INLINED` inlines the stages.
 pub struct Maps<const IS_FLAT: bool, const IS_INLINED: bool>;
@@ -80,10 +83,13 @@ pub const STAGED: Maps<false, false> = Maps;
 
 #[inline(always)]
 pub fn decide_flat(frame: &mut impl Frame, direction: Direction) -> Verdict {
-    match decide_plain(&Maps::<true, true>, frame, direction) {
-        Some(verdict) => verdict,
-        None => decide(&Maps::<true, false>, frame, direction),
+    if let Some(verdict) = decide_plain(&Maps::<true, true>, frame, direction) {
+        return verdict;
     }
+    // It is always there.
+    let Some(case) = CASE.get_ptr_mut(0) else { return Verdict::Drop };
+    // SAFETY: as in `update_per_cpu`; zeros are a valid case, and only valid ones are written.
+    decide_in(unsafe { &mut *case }, &Maps::<true, false>, frame, direction)
 }
 
 struct FlowCells(&'static FlowTable);

@@ -17,7 +17,7 @@ mod value;
 use std::{cell::RefCell, collections::HashMap, net::SocketAddr, path::Path, sync::Arc};
 
 use sluis_core::{classify::MAX_RULES, tables::Direction};
-use toml::de::DeTable;
+use toml::{Spanned, de::DeTable};
 
 use self::{
     controls::Declared,
@@ -146,7 +146,13 @@ fn folder_of<'a>(value: &'a value::Value) -> &'a Path {
 /// What the parser could make of the file. Its syntax errors are reported, one a line.
 fn parse_toml<'a>(context: &'a Context) -> DeTable<'a> {
     let text = &context.source.text;
-    let (document, errors) = DeTable::parse_recoverable(text);
+    // Collecting every error of a huge file would take gigabytes.
+    const MAX_RECOVERED_BYTES: usize = 1 << 20;
+    let (document, errors) = match (text.len() > MAX_RECOVERED_BYTES).then(|| DeTable::parse(text)) {
+        None => DeTable::parse_recoverable(text),
+        Some(Ok(document)) => (document, Vec::new()),
+        Some(Err(first)) => (Spanned::new(0..0, DeTable::new()), vec![first]),
+    };
     // Past this many it is no policy at all, and the rest would only be noise.
     const MAX_SYNTAX_ERRORS: usize = 200;
     for error in errors.iter().take(MAX_SYNTAX_ERRORS) {

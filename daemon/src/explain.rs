@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use sluis_core::{
     classify::Field,
     frame::Frame,
+    hash::ALL_WORDS,
     packet::{ABSENT, Depth, Packet, Wide, protocol},
     tables::Direction,
 };
@@ -74,6 +75,8 @@ pub struct Explanation {
     /// The rule that takes it, or the plan of its subscriber.
     pub rule: Option<RuleReport>,
     pub subscriber: Option<Identity>,
+    /// If the rule has `per`.
+    pub key: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -90,6 +93,8 @@ pub enum Outcome {
     Unmatched,
     Blocked,
     Allowed,
+    Banned,
+    Rejected,
 }
 
 pub fn explain(policy: &Policy, question: &Question) -> Result<Explanation, Problem> {
@@ -104,6 +109,9 @@ pub fn explain(policy: &Policy, question: &Question) -> Result<Explanation, Prob
     let subscriber = case.filter(|case| case.cohort != 0).map(|case| &policy.subscribers.list[case.account as usize]);
     let (outcome, passed_over) = match taker {
         Some(_) if subscriber.is_some() => (Outcome::Subscriber, &policy.rules[..]),
+        Some(position) if simulation.counters(position).rejected.packets > 0 => {
+            (Outcome::Rejected, &policy.rules[..position])
+        }
         Some(position) => (Outcome::Rule, &policy.rules[..position]),
         None if totals.blocked.packets > 0 => (Outcome::Blocked, &[][..]),
         None if totals.allowed.packets > 0 => (Outcome::Allowed, &[][..]),
@@ -112,7 +120,12 @@ pub fn explain(policy: &Policy, question: &Question) -> Result<Explanation, Prob
     let skip = |rule: &Rule| Skipped { rule: rule.name.clone(), reason: reason(rule, &name, direction, &packet) };
     let end = |address: Wide, port: u32| (value_address(address.into()), port as u16).into();
     let flow = describe_flow(packet.protocol, end(packet.src, packet.src_port), end(packet.dst, packet.dst_port));
+    let key = |entry: usize| {
+        let key = simulation.compiled.rules[entry].keying.key(&packet, IFINDEX, ALL_WORDS);
+        Some(policy.entry(entry).limit()?.per.as_ref()?.describe_key(&bytemuck::cast(key)))
+    };
     Ok(Explanation {
+        key: taker.and_then(key),
         packet: format!("{flow} on {name} {}", names::of(names::DIRECTIONS, direction)),
         skipped: passed_over.iter().map(skip).collect(),
         outcome,
@@ -241,6 +254,8 @@ impl fmt::Display for Explanation {
         }
         self.subscriber.iter().try_for_each(|subscriber| writeln!(out, "of {subscriber}"))?;
         match (&self.rule, self.outcome) {
+            (Some(rule), Outcome::Banned) => write!(out, "dropped, since its key is banned by {rule}"),
+            (Some(rule), Outcome::Rejected) => write!(out, "reset, since the breaker is open in {rule}"),
             (Some(rule), _) => write!(out, "taken by {rule}"),
             (None, Outcome::Blocked) => out.write_str("dropped ahead of every rule, by `sluis block`"),
             (None, Outcome::Allowed) => out.write_str("passed ahead of every rule, by `sluis allow`"),

@@ -59,6 +59,7 @@ fn a_number_with_a_point_and_a_name_in_another_case_mean_the_same() {
 fn each_mistake_is_an_error_with_its_line() {
     for (row, words) in [
         ("ann,home,10.0.0.2,", r#"the id "ann" also stands on line 3"#),
+        ("bob,home,10.0.7.3/24,", "write 10.0.7.3 or 10.0.7.0/24"),
         ("bob,home,10.0.0.9 10.0.0.1/32,", "the address 10.0.0.1/32 also stands on line 3"),
         ("bob,hoem,10.0.0.2,", r#"did you mean "home"?"#),
         ("bob,home,10.0.0.2,south", r#"there is no group "south""#),

@@ -125,3 +125,32 @@ fn a_bad_override_is_refused_and_changes_nothing() {
     }
     assert_eq!(sluis.status()["overrides"], serde_json::json!([]));
 }
+
+#[test]
+fn the_newest_command_wins_and_one_that_hides_a_change_of_the_files_says_so() {
+    let network = Network::pair();
+    let sluis = Instance::with_rule(&network, "ingress", "cir = '1mbit'");
+    for command in [
+        "limit rx0 --egress 5mbit",
+        "set limit-rx0-egress --cir 2mbit",
+        "limit rx0 --egress 8mbit",
+        "set test --cir 3mbit",
+    ] {
+        sluis.sluis(command).success();
+    }
+    assert_eq!(sluis.rule("limit-rx0-egress")["cir_bps"], 8 * MBIT);
+    sluis.apply(&rule("test", "rx0", "ingress", "cir = '2mbit'"), "").failure(0, "still decides the rate");
+    assert!(sluis.sluis("limit rx9 --egress 1mbit").success().contains("waiting for the interface"));
+}
+
+#[test]
+fn off_keeps_the_counters_of_subscribers_even_after_a_crash() {
+    let network = Network::pair();
+    let mut sluis = Instance::new(&network.receiver.namespace);
+    sluis.write("s.csv", "id,plan,addresses\nann,p,10.0.1.1");
+    sluis.start("[plan.p]\nup = { cir = '1gbit' }\n[subscribers]\nfile = 's.csv'\ninterface = 'rx0'");
+    assert_eq!(received(&network, 1), 20);
+    sluis.stop_with(Signal::KILL);
+    assert!(sluis.sluis("off").success().contains("counters stay in"));
+    assert_eq!(sluis.sluis("subscribers --json").json()["subscribers"][0]["up"]["passed"]["packets"], 20);
+}

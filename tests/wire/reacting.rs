@@ -45,7 +45,11 @@ fn native_a_cpu_load_lowers_an_adaptive_rate_which_then_recovers() {
     let (is_done, deadline) = (AtomicBool::new(false), Instant::now() + Duration::from_secs(40));
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().unwrap().get() {
-            scope.spawn(|| while !is_done.load(Relaxed) && Instant::now() < deadline {});
+            scope.spawn(|| {
+                while !is_done.load(Relaxed) && Instant::now() < deadline {
+                    std::hint::spin_loop()
+                }
+            });
         }
         wait_until("the rate is at its floor", || sluis.rule("test")["cir_bps"] == 4 * MBIT);
         assert_within("at the floor", rate_mbit(&network), 4.0, 0.05);
@@ -219,6 +223,8 @@ fn a_ban_strikes_a_key_that_keeps_exceeding_and_ends_on_time_or_when_lifted() {
     let bans = sluis.sluis("bans --json").json();
     assert_eq!((bans["bans"].as_array().unwrap().len(), &bans["bans"][0]["key"]), (1, &sources[0].into()));
     assert!(sluis.sluis("status").success().contains("banned     1 key of rule test"));
+    assert!(sluis.sluis("flows test").success().contains("banned "));
+    assert_eq!(sluis.sluis("explain --src 10.0.1.11 --json").json()["outcome"], "banned");
     sluis.sluis("unban 10.0.1.12").failure(1, "is not banned");
     assert_eq!(sluis.sluis("unban 10.0.1.0/24").success(), "1 ban lifted\n");
     assert!(passes());

@@ -91,7 +91,9 @@ fn a_redis_cluster_serves_from_whichever_shard_has_the_keys() {
 fn nodes_that_disagree_or_share_a_name_are_reported() {
     let fleet = Fleet::new(2);
     let (_redis, mut nodes) = (fleet.start_redis(), fleet.start_all(RULE, ""));
-    let says = |words: &str| wait_until(words, || nodes[0].status()["cluster"]["disagreements"].to_string() == words);
+    let says = |words: &str| {
+        wait_until(words, || nodes[0].status()["cluster"]["disagreements"] == words.parse::<Value>().unwrap())
+    };
     nodes[1].sluis("set test --cir 20mbit").success();
     says(r#"["rule test has other terms on edge-2"]"#);
     nodes[1].sluis("unset test").success();

@@ -120,7 +120,7 @@ pub enum Command {
     Forget { node: String },
     /// Show what this kernel and these interfaces support, and who else is attached
     Doctor,
-    /// Stop the daemon, if one runs, and remove every limit
+    /// Stop the daemon, if one runs, and remove every limit and override; for one interface, use unset
     Off,
     /// Print the JSON Schema of a policy, for editors
     Schema,

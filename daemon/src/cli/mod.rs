@@ -30,6 +30,7 @@ use crate::{
         reload::{Applied, ApplyRequest},
     },
     doctor,
+    engine::ledger::Balances,
     explain::{Explanation, explain},
     kernel::{interfaces, netlink::Netlink},
     policy::{self, Loaded},
@@ -39,7 +40,7 @@ use crate::{
         Report,
         controls::BanList,
         flows::FlowsReport,
-        subscribers::{Statement, SubscriberReport},
+        subscribers::{Statement, StatementRow, SubscriberReport},
     },
     state_dir::StateDir,
     top,
@@ -99,7 +100,7 @@ async fn dispatch(state_dir: &Path, command: Command, output: Output) -> Result<
         Command::Status { subscriber: Some(subscriber) } => output.print(
             &client::post::<SubscriberReport>(state_dir, "/v1/subscriber", &SubscriberRequest { subscriber }).await?,
         ),
-        Command::Subscribers => output.print(&client::get::<Statement>(state_dir, "/v1/subscribers").await?),
+        Command::Subscribers => output.print(&statement(state_dir).await?),
         Command::Top { subscriber } => top::Source { state_dir, subscriber }.watch(output.json).await,
         Command::Flows { rule, direction, count } => {
             let request = FlowsRequest { rule, direction, count: Some(count) };
@@ -144,6 +145,16 @@ async fn dispatch(state_dir: &Path, command: Command, output: Output) -> Result<
         Command::Man { folder } => Ok(clap_mangen::generate_to(Arguments::command(), folder)?),
         Command::Off => output.print(&off::off(state_dir).await?),
     }
+}
+
+/// After a stop, as it was saved.
+async fn statement(state_dir: &StateDir) -> Result<Statement> {
+    let answer = client::get(state_dir, "/v1/subscribers").await;
+    let saved =
+        (answer.is_err() && !state_dir.pins().exists()).then(|| state_dir.load::<Balances>().ok()).flatten().flatten();
+    let Some(saved) = saved else { return answer };
+    let rows = saved.subscribers.into_iter().map(|(id, balance)| StatementRow { id, plan: None, balance });
+    Ok(Statement { subscribers: rows.collect() })
 }
 
 fn read_files(path: Option<&Path>) -> Result<Files> {

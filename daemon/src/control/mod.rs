@@ -68,13 +68,20 @@ pub struct OverridesChanged {
     pub removed: Vec<Override>,
     /// The rules that they made or changed, as resolved now.
     pub rules: Vec<crate::report::RuleReport>,
+    /// The interfaces that are not there.
+    pub awaited: Vec<String>,
     pub warnings: Vec<String>,
 }
 
 impl fmt::Display for OverridesChanged {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         self.rules.iter().try_for_each(|rule| writeln!(out, "{rule}"))?;
-        self.added.iter().try_for_each(|entry| writeln!(out, "in force: {entry}"))?;
+        self.added.iter().try_for_each(|entry| match &entry.setting {
+            Setting::Limit(limit) if self.awaited.contains(&limit.interface) => {
+                writeln!(out, "waiting for the interface: {entry}")
+            }
+            _ => writeln!(out, "in force: {entry}"),
+        })?;
         self.removed.iter().try_for_each(|entry| writeln!(out, "removed: {}", entry.setting))?;
         if self.added.is_empty() && self.removed.is_empty() { out.write_str("there were no overrides") } else { Ok(()) }
     }

@@ -32,7 +32,7 @@ use crate::{
         subscribers::Books,
     },
     engine::Strictness,
-    explain::{Explanation, Question, explain},
+    explain::{Explanation, Outcome, Question, explain},
     kernel::system::now_ns,
     policy::{names, subscribers::OWN_PLAN_PREFIX},
     problem::{BadInput, Problem},
@@ -150,8 +150,15 @@ async fn subscribers(State(daemon): State<Handle>) -> Result<Response, Failure> 
 }
 
 async fn explain_packet(State(daemon): State<Handle>, Body(question): Body<Question>) -> Answer<Explanation> {
-    let policy = daemon.with(|supervisor| Ok(supervisor.running()?.policy.clone())).await?;
-    Ok(Json(spawn_blocking(move || explain(&policy, &question)).await??))
+    let (policy, bans) = daemon
+        .with(|supervisor| Ok((supervisor.running()?.policy.clone(), bans::list(&supervisor.engine, now_ns())?)))
+        .await?;
+    let mut answer = spawn_blocking(move || explain(&policy, &question)).await??;
+    let taker = answer.rule.as_ref().map(|rule| &rule.name).zip(answer.key.as_ref());
+    if bans.iter().any(|ban| taker == Some((&ban.rule, &ban.key))) {
+        answer.outcome = Outcome::Banned;
+    }
+    Ok(Json(answer))
 }
 
 async fn apply(State(daemon): State<Handle>, Body(request): Body<ApplyRequest>) -> Answer<Applied> {
@@ -187,7 +194,9 @@ async fn unset(State(daemon): State<Handle>, Body(request): Body<UnsetRequest>) 
         };
         let removed = supervisor.remove_overrides(goes, Strictness::Strict)?;
         match &target {
-            Some(target) if removed.is_empty() => Err(anyhow!("{target:?} has no override; `sluis status` lists them")),
+            Some(target) if removed.is_empty() => {
+                Err(anyhow!("{target:?} has no override; `sluis status` lists them, and `sluis unban` lifts a ban"))
+            }
             _ => describe(supervisor, Vec::new(), removed),
         }
     };
@@ -203,7 +212,18 @@ fn describe(supervisor: &Supervisor, added: Vec<Override>, removed: Vec<Override
     };
     let rules =
         Report::of_policy(&running.policy, &running.interfaces).traffic_entries().filter(is_named).cloned().collect();
-    Ok(OverridesChanged { added, removed, rules, warnings: supervisor.notices() })
+    let awaited = running
+        .policy
+        .interface_patterns()
+        .into_iter()
+        .filter(|pattern| !running.interfaces.iter().any(|interface| pattern.matches(&interface.name)));
+    Ok(OverridesChanged {
+        added,
+        removed,
+        rules,
+        awaited: awaited.map(|pattern| pattern.as_str().to_owned()).collect(),
+        warnings: supervisor.notices(),
+    })
 }
 
 async fn list_bans(State(daemon): State<Handle>) -> Answer<BanList> {
@@ -223,7 +243,9 @@ async fn unban(
             .transpose()?;
         let bans = supervisor.controllers.bans.lift(&supervisor.engine, rule.as_deref(), key.as_deref(), now_ns())?;
         match key {
-            Some(key) if bans.is_empty() => Err(anyhow!("{key:?} is not banned; `sluis bans` lists those that are")),
+            Some(key) if bans.is_empty() => Err(anyhow!(
+                "{key:?} is not banned; `sluis bans` lists those that are, and `sluis unset` undoes a block"
+            )),
             _ => Ok(BanList { bans }),
         }
     };

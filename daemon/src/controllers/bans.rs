@@ -97,8 +97,7 @@ impl Bans {
 
             let Some((ban, limit)) = entry.rule.controls.ban.zip(entry.rule.limit()) else { continue };
             let (mut readings, mut offences) = earlier.remove(&entry.key).unwrap_or_default();
-            // An override may have raised CIR past `above`.
-            let threshold = ban.above.filter(|above| above.tokens_per_s > limit.cir.tokens_per_s).unwrap_or(limit.cir);
+            let threshold = ban.above.unwrap_or(limit.cir);
             let (elapsed_ns, mut offered) = keys.growth(&mut readings, |watch| watch.offered_tokens, now_ns);
             offered.retain(|&(slot, tokens)| tokens > threshold.tokens_in(elapsed_ns) && !is_allowed(slot));
             let excesses =

@@ -46,14 +46,18 @@ impl Probe {
         let shared = Some(self.level(&self.states[self.rule.buckets_id as usize].shared));
         let mut report = FlowsReport { rule: self.name.clone(), shared, keys: None, flows: Vec::new() };
         let Some((per, cells)) = &self.keyed else { return report };
-        let bytes_of =
-            |slot: u32| Some(&cells[slot as usize]).filter(|cell| cell.tag.get() != 0).map(|cell| cell.bytes.get());
-        let heaviest = Heaviest::measure(0..self.rule.keying.slots, bytes_of, count);
-        let flow = |(slot, offered_bps, bytes)| FlowReport {
-            key: per.describe_key(&bytemuck::cast(self.rule.keying.stored_key(cells, slot))),
-            offered_bps,
-            bytes,
-            level: self.level(&cells[slot as usize].buckets),
+        let amount_of =
+            |slot: u32| Some(&cells[slot as usize]).filter(|cell| cell.tag.get() != 0).map(|cell| cell.offered.get());
+        let heaviest = Heaviest::measure(0..self.rule.keying.slots, amount_of, count);
+        let flow = |(slot, per_second, in_all): (u32, u64, u64)| {
+            let (cell, now_ns) = (&cells[slot as usize], now_ns());
+            let key = per.describe_key(&bytemuck::cast(self.rule.keying.stored_key(cells, slot)));
+            let ban = self.rule.keying.watch(&&**cells, slot).filter(|watch| watch.bans(cell, now_ns));
+            let banned_for_ms = ban.map(|watch| watch.ban_ends_ns.get().saturating_sub(now_ns) / 1_000_000);
+            FlowReport {
+                banned_for_ms,
+                ..FlowReport::new(key, self.rule.unit, (per_second, in_all), self.level(&cell.buckets))
+            }
         };
         (report.keys, report.flows) = (Some(heaviest.key_count), heaviest.ranking.into_iter().map(flow).collect());
         report
@@ -66,28 +70,28 @@ impl Probe {
 }
 
 pub struct Heaviest {
-    /// Heaviest first: the key, its bit/s, and its bytes.
+    /// Heaviest first: the key, what it offers in a second, and what it has offered in all.
     pub ranking: Vec<(u32, u64, u64)>,
     pub key_count: u64,
 }
 
 impl Heaviest {
     /// Ranks `keys` by what they offer right now, and then by what they have offered in all.
-    /// `bytes_of` gives `None` for one that is not in use.
+    /// `amount_of` gives `None` for one that is not in use.
     pub fn measure(
         keys: impl Iterator<Item = u32> + Clone,
-        bytes_of: impl Fn(u32) -> Option<u64>,
+        amount_of: impl Fn(u32) -> Option<u64>,
         count: usize,
     ) -> Self {
-        let (start_ns, earlier_bytes) =
-            (now_ns(), keys.clone().map(|key| bytes_of(key).unwrap_or(0)).collect::<Vec<_>>());
+        let (start_ns, earlier_amounts) =
+            (now_ns(), keys.clone().map(|key| amount_of(key).unwrap_or(0)).collect::<Vec<_>>());
         thread::sleep(MEASURING_TIME);
 
         let (elapsed_ns, mut heaviest, mut key_count) = (now_ns() - start_ns, BinaryHeap::new(), 0);
-        for (key, earlier) in keys.zip(earlier_bytes) {
-            let Some(bytes) = bytes_of(key) else { continue };
+        for (key, earlier) in keys.zip(earlier_amounts) {
+            let Some(amount) = amount_of(key) else { continue };
             // A slot's count starts again when another key takes it.
-            let weight = Reverse((bytes.checked_sub(earlier).unwrap_or(bytes), bytes, key));
+            let weight = Reverse((amount.checked_sub(earlier).unwrap_or(amount), amount, key));
             if heaviest.len() < count.min(MAX_SHOWN) {
                 heaviest.push(weight);
             } else if let Some(mut lightest) = heaviest.peek_mut().filter(|lightest| weight < **lightest) {
@@ -95,7 +99,7 @@ impl Heaviest {
             }
             key_count += 1;
         }
-        let rank = |Reverse((new_bytes, bytes, key))| (key, scale(8 * new_bytes, NS_PER_S, elapsed_ns), bytes);
+        let rank = |Reverse((growth, amount, key))| (key, scale(growth, NS_PER_S, elapsed_ns), amount);
         Self { ranking: heaviest.into_sorted_vec().into_iter().map(rank).collect(), key_count }
     }
 }

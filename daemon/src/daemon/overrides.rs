@@ -98,6 +98,9 @@ impl Overrides {
         let subject = new.setting.subject();
         let outlasts = |old: &Override| old.ends_unix_ms.unwrap_or(u64::MAX) > new.ends_unix_ms.unwrap_or(u64::MAX);
         self.overrides.retain(|old| old.setting.subject() != subject || outlasts(old));
+        if let Setting::Limit(limit) = &new.setting {
+            self.overrides.retain(|old| old.setting.subject() != Subject::Rate(&limit.rule_name(), None));
+        }
         if self.overrides.len() >= MAX_OVERRIDES {
             return Err(Problem::new(
                 format!("there are {MAX_OVERRIDES} overrides already"),

@@ -10,7 +10,10 @@ use std::{
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::supervisor::{Files, Origin, Supervisor};
+use super::{
+    overrides::Setting,
+    supervisor::{Files, Origin, Supervisor},
+};
 use crate::{
     engine::Strictness,
     policy::{self, Loaded, Policy, difference},
@@ -77,6 +80,15 @@ impl Supervisor {
             }
             warnings.push(problem.to_string());
         }
+        let is_changed = |name: &str| {
+            changes.iter().any(|change| change.subject.split_once(' ').is_some_and(|(_, subject)| subject == name))
+        };
+        warnings.extend(self.overrides.overrides.iter().filter_map(|entry| match &entry.setting {
+            Setting::Set { rule, .. } if is_changed(rule) => {
+                Some(format!("`{}` still decides the rate, until `sluis unset {rule}`", entry.setting))
+            }
+            _ => None,
+        }));
         let applied = !request.dry_run && !changes.is_empty();
         if !request.dry_run {
             let (earlier, origin) = (self.files.clone(), Origin { path: Some(path) });

@@ -5,6 +5,7 @@ use std::{sync::Arc, thread};
 use anyhow::Result;
 use sluis_core::{
     clock::NS_PER_S,
+    size::Unit,
     subscriber::Account,
     tables::{Direction, Rule},
 };
@@ -68,7 +69,12 @@ impl Books {
     pub fn report(&self, who: &str) -> Result<SubscriberReport, Problem> {
         let number = self.policy.subscribers.find(who);
         let account = number.map(|number| self.account(number)).or_else(|| self.ledger.find(who)).ok_or_else(|| {
-            Problem::new(format!("no subscriber has the id or the address {who:?}"), "`sluis subscribers` lists them")
+            let fix = if self.accounts.is_empty() {
+                "plain `sluis status` shows the rules, and `sluis flows RULE` their keys"
+            } else {
+                "`sluis subscribers` lists them"
+            };
+            Problem::new(format!("no subscriber has the id or the address {who:?}"), fix)
         })?;
         let (start_ns, earlier) = (now_ns(), account.sides.each_ref().map(Usage::of));
         thread::sleep(MEASURING_TIME);
@@ -94,7 +100,8 @@ impl Books {
             Some(number) => Identity::of(&self.policy, &self.policy.subscribers.list[number as usize]),
             None => Identity { id: who.to_owned(), ..Identity::default() },
         };
-        Ok(SubscriberReport { identity, down: side(Direction::Egress), up: side(Direction::Ingress) })
+        let is_overridden = number.is_some_and(|number| self.policy.own_plans.contains_key(&number));
+        Ok(SubscriberReport { identity, is_overridden, down: side(Direction::Egress), up: side(Direction::Ingress) })
     }
 
     /// `None` if there is no such plan.
@@ -107,9 +114,9 @@ impl Books {
             Some(passed.bytes + dropped.bytes)
         };
         let heaviest = Heaviest::measure(members.iter().copied(), offered_bytes, count);
-        let flow = |&(number, offered_bps, bytes): &(u32, u64, u64)| {
+        let flow = |&(number, per_second, bytes): &(u32, u64, u64)| {
             let key = self.policy.subscribers.list[number as usize].id.to_string();
-            FlowReport { key, offered_bps, bytes, level: self.level(number, direction) }
+            FlowReport::new(key, Unit::Bits, (per_second, bytes), self.level(number, direction))
         };
         let flows = heaviest.ranking.iter().map(flow).collect();
         Some(FlowsReport { rule: plan_name.to_owned(), shared: None, keys: Some(heaviest.key_count), flows })

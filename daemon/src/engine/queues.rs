@@ -97,7 +97,7 @@ impl Engine {
             if let Some(kind) = found.kind() {
                 ensure!(
                     may_replace,
-                    "someone has configured a {kind} qdisc there; remove it, or set replace-qdisc = true for the interface"
+                    "someone has configured a {kind} qdisc there; remove it, or set replace-qdisc = true for the interface in a policy file"
                 );
             }
             let saved = self.record.qdiscs.get(&ifindex).filter(|_| found.kind().is_none());

@@ -85,6 +85,9 @@ impl Rule {
             return Err(Problem::new("this rate is above its `ceil`", format!("give at most {}", print::rate(ceil))));
         }
         limit.cir = cir;
+        if let Some(above) = self.controls.ban.as_mut().and_then(|ban| ban.above.as_mut()) {
+            above.tokens_per_s = above.tokens_per_s.max(cir.tokens_per_s);
+        }
         Ok(())
     }
 }

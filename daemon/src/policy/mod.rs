@@ -113,6 +113,18 @@ impl Policy {
             if let Some((kind, _)) = kinds.into_iter().find(|(_, is_one)| *is_one) {
                 return Problem::new(format!("{name:?} is a {kind}, which this command does not take"), "name a rule");
             }
+            if parse_prefix(name.split_once('/').map_or(name, |(_, key)| key)).is_ok() || parse_prefix(name).is_ok() {
+                let fix = "to give one client its own rate, add it to the rule's `keys` and run `sluis apply`";
+                return Problem::new(format!("there is no rule or subscriber {name:?}"), fix);
+            }
+            if let Some(rule) =
+                self.rules.iter().find(|rule| rule.interfaces.iter().any(|interface| interface.as_str() == name))
+            {
+                return Problem::new(
+                    format!("{name:?} is an interface"),
+                    format!("name a rule on it, such as {:?}", rule.name),
+                );
+            }
             let similar = closest(name, self.rules.iter().map(|rule| rule.name.as_str()));
             let fix =
                 similar.map_or("`sluis status` lists the rules".to_owned(), |name| format!("did you mean {name:?}?"));

@@ -18,14 +18,42 @@ pub struct FlowsReport {
     pub flows: Vec<FlowReport>,
 }
 
+/// It has the fields of its rule's unit.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FlowReport {
     pub key: String,
-    pub offered_bps: u64,
+    pub offered_bps: Option<u64>,
+    pub offered_pps: Option<u64>,
     /// Offered since the key took its slot.
-    pub bytes: u64,
+    pub bytes: Option<u64>,
+    pub packets: Option<u64>,
+    pub banned_for_ms: Option<u64>,
     #[serde(flatten)]
     pub level: Level,
+}
+
+impl FlowReport {
+    /// Both amounts are bytes, or else packets.
+    pub fn new(key: String, unit: Unit, (per_second, in_all): (u64, u64), level: Level) -> Self {
+        let only = |wanted, amount| (unit == wanted).then_some(amount);
+        let (offered_bps, bytes) = (only(Unit::Bits, 8 * per_second), only(Unit::Bits, in_all));
+        let (offered_pps, packets) = (only(Unit::Packets, per_second), only(Unit::Packets, in_all));
+        Self { key, offered_bps, offered_pps, bytes, packets, banned_for_ms: None, level }
+    }
+
+    /// What it offers, what it has offered, and the state of its bucket.
+    pub fn cells(&self) -> [String; 3] {
+        let either = |[(first, unit), (second, other_unit)]: [(Option<u64>, &str); 2]| {
+            print::rounded(first.or(second).unwrap_or(0) as f64, if first.is_some() { unit } else { other_unit })
+        };
+        let ban = self.banned_for_ms.map(|ms| format!("banned {}", print::span(ms.div_ceil(1000))));
+        [
+            either([(self.offered_bps, "bit/s"), (self.offered_pps, "pps")]),
+            either([(self.bytes, "B"), (self.packets, "pkt")]),
+            ban.unwrap_or(self.level.to_string()),
+        ]
+    }
 }
 
 /// What a committed bucket holds. A debt is negative.
@@ -66,9 +94,9 @@ impl Display for FlowsReport {
         writeln!(out, "{name}: the heaviest {} of {}", self.flows.len(), print::counted(keys as usize, "key"))?;
         let width = self.flows.iter().map(|flow| flow.key.len()).max().unwrap_or(0).max(10);
         writeln!(out, "{:<width$}  {:>12}  {:>9}  {:>17}", "key", "offered", "in all", "bucket")?;
-        for FlowReport { key, offered_bps, bytes, level } in &self.flows {
-            let (offered, bytes) = (print::rounded(*offered_bps as f64, "bit/s"), print::rounded(*bytes as f64, "B"));
-            writeln!(out, "{key:<width$}  {offered:>12}  {bytes:>9}  {level:>17}")?;
+        for flow in &self.flows {
+            let [offered, in_all, bucket] = flow.cells();
+            writeln!(out, "{:<width$}  {offered:>12}  {in_all:>9}  {bucket:>17}", flow.key)?;
         }
         if let Some(shared) = self.shared.filter(|shared| shared.fullness < 1.0) {
             writeln!(out, "{:<width$}  {:>42}", "(overflow)", shared)?;

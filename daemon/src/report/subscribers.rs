@@ -29,6 +29,8 @@ pub struct Identity {
 pub struct SubscriberReport {
     #[serde(flatten)]
     pub identity: Identity,
+    /// An override gives it other rates than its plan's.
+    pub is_overridden: bool,
     pub down: SideReport,
     pub up: SideReport,
 }
@@ -92,6 +94,9 @@ impl Display for Identity {
 impl Display for SubscriberReport {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         write!(out, "{}", self.identity)?;
+        if self.is_overridden {
+            line(out, "override", format!("`sluis set` decides its rate, until `sluis unset {}`", self.identity.id))?;
+        }
         for (way, side) in [("down", &self.down), ("up", &self.up)] {
             writeln!(out, "{way}")?;
             side.limit.iter().try_for_each(|limit| line(out, limit.verb(), limit.parameters()))?;

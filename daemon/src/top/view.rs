@@ -182,8 +182,8 @@ impl View {
             return frame.render_widget(Paragraph::new(level.unwrap_or_default()).block(block), area);
         };
         let rows = report.flows.iter().map(|flow| {
-            let offered = print::rounded(flow.offered_bps as f64, "bit/s").fg(OFFERED);
-            columns(printable(&flow.key), [offered, flow.level.to_string().into()])
+            let [offered, _, bucket] = flow.cells();
+            columns(printable(&flow.key), [offered.fg(OFFERED), bucket.into()])
         });
         let table = Table::new(rows, [Constraint::Fill(1), Constraint::Length(11), Constraint::Length(16)])
             .header(columns("key".to_owned(), ["offered", "bucket"].map(Span::from)).underlined())

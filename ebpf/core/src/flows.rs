@@ -10,7 +10,7 @@ use crate::{
     hash::{KEY_WORDS, reduce},
     meter::{Buckets, Meter},
     packet::{Packet, Wide},
-    size::Size,
+    size::{Size, Unit},
     tables::checked,
     word::Word,
 };
@@ -29,20 +29,20 @@ pub struct Cell {
     /// The key's hash; 0 in a slot that was never used.
     pub tag: Word,
     pub buckets: Buckets,
-    /// Offered since the key took the slot.
-    pub bytes: Word,
+    /// Since the key took the slot: bytes, or packets if the rule counts those.
+    pub offered: Word,
 }
 
 impl Cell {
     /// This only ranks the keys for display, so a count lost in a race is cheaper than a lock.
     #[inline(always)]
-    pub fn note_offered(&self, size: Size) {
-        self.bytes.set(self.bytes.get() + u64::from(size.bytes));
+    pub fn note_offered(&self, size: Size, unit: Unit) {
+        self.offered.set(self.offered.get() + u64::from(if unit == Unit::Bits { size.bytes } else { size.frames }));
     }
 
     #[inline(always)]
     pub fn words(&self) -> [&Word; 4] {
-        [&self.tag, &self.buckets.committed, &self.buckets.second, &self.bytes]
+        [&self.tag, &self.buckets.committed, &self.buckets.second, &self.offered]
     }
 }
 
@@ -180,7 +180,7 @@ impl Keying {
             let cell = cells.cell(index)?;
             let found_tag = cell.tag.compare_and_swap(seen_tag, tag);
             if found_tag == seen_tag {
-                cell.bytes.set(0);
+                cell.offered.set(0);
                 self.store_key(cells, index, key);
             } else if found_tag != tag {
                 continue;

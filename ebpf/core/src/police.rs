@@ -58,7 +58,7 @@ pub fn find_slot(tables: &impl Tables, case: &mut Case) -> Option<()> {
 #[inline(always)]
 fn take_slot<'t>(tables: &'t impl Tables, rule: &Rule, case: &mut Case, meter: &Meter) -> Option<Slot<'t>> {
     let slot = slot_by(tables, rule, case, meter)?;
-    slot.cell.note_offered(case.size);
+    slot.cell.note_offered(case.size, rule.unit);
     case.slot = slot.index;
     Some(slot)
 }

@@ -49,7 +49,7 @@ pub fn find_ban(tables: &impl Tables, case: &Case) -> Option<()> {
     let rule = tables.rule(case.rule_index)?;
     let slot = slot_of(tables, rule, case)?;
     let watch = rule.keying.watch(&tables.flow_table(rule.buckets_id)?, slot.index)?;
-    watch.bans(slot.cell, case.now_ns).then(|| slot.cell.note_offered(case.size))
+    watch.bans(slot.cell, case.now_ns).then(|| slot.cell.note_offered(case.size, rule.unit))
 }
 
 #[inline(always)]

@@ -1,25 +1,20 @@
 //! What has become of the cluster, for the log and for `status`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::{
     Membership,
     lease::{Leases, Scope},
     lease_name,
-    protocol::Roster,
+    protocol::{Holdings, Roster},
     terms_digest,
 };
 use crate::{
     controllers::{Controlled, Plan, describe_share},
-    policy::{
-        controls::Cluster,
-        throttle::{Parts, WHOLE},
-    },
+    policy::{controls::Cluster, throttle::WHOLE},
     report::controls::{ClusterReport, MemberReport},
     units::print::printable,
 };
-
-type Holdings = BTreeMap<String, BTreeMap<String, (u32, Parts)>>;
 
 /// As last logged.
 #[derive(Default)]

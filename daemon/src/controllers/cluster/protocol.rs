@@ -33,6 +33,9 @@ pub struct Request {
 /// A digest of the rule's terms; the demand, or -1 for the rate of each key; the share in force; the fallback.
 pub type Claim = (u32, i64, Parts, Parts);
 
+/// By lease, and then by id: each member's digest and share.
+pub type Holdings = BTreeMap<String, BTreeMap<String, (u32, Parts)>>;
+
 /// By id.
 pub type Roster = BTreeMap<String, Member>;
 
@@ -52,8 +55,7 @@ pub struct Reply {
     /// If it has changed.
     pub roster: Option<Roster>,
     pub grants: BTreeMap<String, Grant>,
-    /// By lease, and then by id: each member's digest and share.
-    pub holdings: Option<BTreeMap<String, BTreeMap<String, (u32, Parts)>>>,
+    pub holdings: Option<Holdings>,
     /// By lease, and then by heavy key: since when it is counted, and its tokens on all nodes.
     pub usage: BTreeMap<String, BTreeMap<String, (u64, u64)>>,
 }

@@ -35,7 +35,7 @@ pub fn read_controls(table: &Table, limit: &Limit, declared: &Declared) -> Contr
     if is_cluster_wide {
         reject_what_cannot_span_nodes(table, limit, declared);
     }
-    if limit.per.is_none() {
+    if !table.has("per") {
         table.forbid(&["ban"], "needs `per`", r#"add per = "src", or remove it"#);
     }
     Controls {

@@ -33,7 +33,12 @@ pub const MATCH_KEYS: &[&str] = &[
 ];
 
 pub fn read_match(value: &Value, lists: &Lists) -> Option<Match> {
-    let table = value.table(r#"a table such as { protocol = "udp", dst-port = 53 }"#, MATCH_KEYS)?;
+    let table = value.open_table(r#"a table such as { protocol = "udp", dst-port = 53 }"#)?;
+    let of_netfilter =
+        [("sport", "src-port"), ("dport", "dst-port"), ("saddr", "src"), ("daddr", "dst"), ("proto", "protocol")];
+    table.reject_unknown_keys(MATCH_KEYS, |value| {
+        names::find(&of_netfilter, value.key).map(|key| format!("did you mean `{key}`?"))
+    });
     let numbers = |field| {
         let ranges = table
             .read(Match::key_name(field), |value| value.each(|item| item.parsed(|text| parse_numbers(field, text))));

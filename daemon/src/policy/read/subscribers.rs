@@ -216,7 +216,7 @@ fn read_row<'r>(
 
     let words = cell(record, header.addresses).split(|c: char| c.is_whitespace() || ",;|".contains(c));
     let parsed =
-        words.filter(|word| !word.is_empty()).map(|word| parse_prefix(word).map_err(|problem| (word, problem)));
+        words.filter(|word| !word.is_empty()).map(|word| parse_held_prefix(word).map_err(|problem| (word, problem)));
     let mut addresses = parsed.collect::<Result<Vec<_>, _>>()?;
     if addresses.is_empty() {
         return refuse("", format!("subscriber {id:?} has no address"), "add one, or remove the row");
@@ -224,6 +224,17 @@ fn read_row<'r>(
     addresses.sort_unstable();
     addresses.dedup();
     Ok(Some(Subscriber { id: id.into(), plan, group, addresses: addresses.into() }))
+}
+
+/// An IPv4 address with its netmask may mean the one or the other, and someone is billed for it.
+fn parse_held_prefix(text: &str) -> Result<IpNet, Problem> {
+    match text.parse() {
+        Ok(IpNet::V4(typed)) if typed != typed.trunc() => Err(Problem::new(
+            format!("{text:?} could mean one address or its whole network"),
+            format!("write {} or {}", typed.addr(), typed.trunc()),
+        )),
+        _ => parse_prefix(text),
+    }
 }
 
 fn look_up<'r>(noun: &str, name: &'r str, known: &HashMap<&str, u32>) -> Result<u32, (&'r str, Problem)> {

@@ -1,0 +1,94 @@
+//! What is fixed for a whole policy.
+
+use bytemuck::{NoUninit, Pod, Zeroable};
+
+use crate::{
+    classify::{Classifier, Field},
+    hash::Seeds,
+    tree::{AddressRoots, Branch},
+};
+
+/// What a policy asks of the program. The verifier sees these values, and removes the code that they
+/// rule out. Policies with the same layout can use the same program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, Zeroable)]
+#[repr(C)]
+pub struct Layout {
+    pub seeds: Seeds,
+    /// Of the tree of each [`Field`]; 0 if no rule names it.
+    pub field_heights: [u32; Field::ALL.len()],
+    /// The words in a row of the classifier, after its summary.
+    pub row_words: u32,
+    pub link_height: u32,
+    pub screen_height: u32,
+    /// The most entries in a chain of the [`screen`](crate::screen); 0 if there is none.
+    pub screen_chain_length: u32,
+    pub subscriber_height: u32,
+    /// The bit set of the words of a [`Key`](crate::flows::Key) that any rule uses; not 0 if any has `per`.
+    pub key_words: u8,
+    pub has_three_color_rules: bool,
+    pub has_totals: bool,
+    pub has_shaped_rules: bool,
+    /// For tests: the time comes from [`VIRTUAL_CLOCK_WORD`](super::VIRTUAL_CLOCK_WORD).
+    pub has_virtual_clock: bool,
+    pub has_subscribers: bool,
+    /// Whether any cohort has HTB classes.
+    pub has_lanes: bool,
+    /// The most ancestors that any rule or subscriber has.
+    pub group_depth: u8,
+    /// The daemon's own probes leave with this priority, and meet no rule; 0 if there are none.
+    pub probe_priority: u32,
+    pub has_leases: bool,
+    /// See [`watch`](crate::watch).
+    pub has_watched_keys: bool,
+    /// Whether any rule may come to reject connections.
+    pub can_reject: bool,
+    /// Whether any rule does more than pass and drop.
+    pub can_remark: bool,
+}
+
+impl Layout {
+    /// Whether the flat programs serve it: those that take a plain packet through with no stage to call.
+    pub fn is_flat(&self) -> bool {
+        /// The verifier walks every path through the classifier and on through the rest.
+        const MAX_CLASSIFIER_STEPS: u32 = 16;
+        *self == self.flattened() && self.field_heights.iter().sum::<u32>() <= MAX_CLASSIFIER_STEPS
+    }
+
+    /// Without what the flat programs lack.
+    #[inline(always)]
+    pub fn flattened(self) -> Self {
+        const ADDRESS_WORDS: u8 = 0b1111;
+        let [src, dst, protocol, src_port, dst_port, .., port] = self.field_heights;
+        let field_heights = [src, dst, protocol, src_port, dst_port, 0, 0, 0, 0, 0, port];
+        Self {
+            field_heights,
+            has_shaped_rules: false,
+            has_lanes: false,
+            has_totals: false,
+            screen_chain_length: 0,
+            group_depth: 0,
+            probe_priority: 0,
+            has_leases: false,
+            has_watched_keys: false,
+            can_reject: false,
+            can_remark: false,
+            has_three_color_rules: false,
+            key_words: self.key_words & ADDRESS_WORDS,
+            ..self
+        }
+    }
+}
+
+/// Where things start among a policy's words.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Anchors {
+    /// From [`link_key`](super::Direction::link_key) to the index of a [`Link`](super::Link).
+    pub link_root: Branch,
+    /// The keys of the first links, which need no search; 0 where there is none.
+    pub first_link_keys: [u32; 2],
+    pub screen: AddressRoots,
+    /// They lead to a [`leaf`](crate::subscriber::leaf).
+    pub subscribers: AddressRoots,
+    pub classifier: Classifier,
+}

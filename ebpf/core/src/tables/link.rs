@@ -1,0 +1,55 @@
+//! The interfaces, one direction at a time.
+
+use bytemuck::{NoUninit, Zeroable};
+
+use crate::packet::{Depth, Packet};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "lowercase"))]
+pub enum Direction {
+    Ingress,
+    Egress,
+}
+
+impl Direction {
+    #[inline(always)]
+    pub fn link_key(self, ifindex: u32) -> u32 {
+        ifindex << 1 | self as u32
+    }
+}
+
+/// One direction of one interface.
+#[derive(Clone, Copy, Debug, NoUninit, Zeroable)]
+#[repr(C)]
+pub struct Link {
+    /// Its rules: those for IPv4, for IPv6, and for a packet whose version is unreadable.
+    pub rows: [u32; 3],
+    pub mtu_bytes: u32,
+    pub queue: Queue,
+    pub has_ethernet_header: bool,
+    pub faces_subscribers: bool,
+    pub padding: [u8; 6],
+}
+
+/// Where a link's shaped packets wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, NoUninit, Zeroable)]
+#[repr(C)]
+pub struct Queue {
+    /// The IFB device that holds them; 0 if the interface itself does.
+    pub ifb_index: u32,
+    /// The major number of the HTB qdisc; 0 if the qdisc is fq.
+    pub htb_handle: u16,
+    pub needs_ethernet_header: bool,
+    pub padding: u8,
+}
+
+impl Link {
+    #[inline(always)]
+    pub fn row(&self, packet: &Packet) -> u32 {
+        match (packet.depth, packet.is_ipv6) {
+            (Depth::Link, _) => self.rows[2],
+            (_, false) => self.rows[0],
+            (_, true) => self.rows[1],
+        }
+    }
+}

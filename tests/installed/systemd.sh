@@ -52,6 +52,8 @@ inside() {
     ip -netns peer address add 10.0.1.2/24 dev far
     ip -netns peer link set far up
 
+    # The host may have it.
+    [ ! -e /var/lib/dpkg/info/sluis.list ] || dpkg --no-triggers --purge sluis
     install_package >/dev/null
     systemctl start sluis
     expect "the unit is enabled" systemctl is-enabled --quiet sluis

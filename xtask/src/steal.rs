@@ -70,6 +70,10 @@ pub fn run_each(command: impl Fn() -> Command + Sync, filters: &[String], verbos
         alone.extend(workers.into_iter().flat_map(|worker| worker.join().expect("a worker only runs commands")));
     });
 
+    for name in alone.iter().filter(|name| !name.contains(NATIVE_ONLY)) {
+        println!("test {name} ... failed beside other tests, and is now run alone");
+    }
+
     let (mut failed, mut unjudged) = (Vec::new(), Vec::new());
     for name in alone {
         for attempt in 1..=ATTEMPTS {

@@ -89,7 +89,7 @@ fn a_share_does_not_depend_on_the_size_of_the_aggregates() {
             format!("match = {{ dst-port = {port} }}; cir = '{mbit}mbit'; parent = '{parent}'; exceed = 'shape'")
         };
         let policy = Twin::policy(ProgramKind::TcEgress, groups, &(0..).zip(children).map(rule).collect::<Vec<_>>());
-        for segments in [[1, 1, 1], [2, 2, 2], [2, 1, 2], [2, 1, 4], [2, 4, 1], [4, 1, 4]] {
+        for segments in [[1, 1, 1], [2, 2, 2], [2, 1, 2], [2, 1, 4], [2, 4, 1], [4, 1, 4], [8, 2, 8], [1, 8, 2]] {
             let rates = shares(&Simulation::new(&policy, &[Interface::ethernet(1, "lo")]), segments);
             for (mbit, expected) in rates.into_iter().zip(expected) {
                 assert_within(&format!("{children:?} in aggregates of {segments:?}"), mbit, expected, 0.03);

@@ -54,7 +54,8 @@ pub struct Dues {
 pub(crate) fn join(tables: &impl Tables, case: &mut Case) {
     let mut dues = Dues::default();
     tables.find_dues(case, &mut dues);
-    for (tokens, terms) in [(&mut dues.guaranteed, Terms::Guaranteed), (&mut dues.borrowed, Terms::IfSpare)] {
+    // The loan first: the guarantee of a child with large aggregates would always have just emptied the parent.
+    for (tokens, terms) in [(&mut dues.borrowed, Terms::IfSpare), (&mut dues.guaranteed, Terms::Guaranteed)] {
         // It may leave a debt. If it had to fit, a child with small packets would always come first.
         let cost = Cost { needed: 0, charged: *tokens };
         if *tokens <= 0 || !tables.draw(case, &Request { cost, terms }) {

@@ -32,7 +32,9 @@ impl Namespace {
         };
         let namespace = Self(Arc::new(thread::spawn(create).join().unwrap()));
         // No packet that a test did not ask for, and none held back.
-        for (name, value) in [("accept_dad", "0"), ("router_solicitations", "0"), ("addr_gen_mode", "1")] {
+        let quiet = [("accept_dad", "0"), ("router_solicitations", "0"), ("addr_gen_mode", "1")];
+        // A new address is announced all the same, but then within milliseconds and not up to a second later.
+        for (name, value) in quiet.into_iter().chain([("mldv2_unsolicited_report_interval", "1")]) {
             namespace.set_sysctl(&format!("net/ipv6/conf/default/{name}"), value);
         }
         namespace

@@ -52,7 +52,8 @@ fn native_twice_cir_delivers_bc_plus_cir_times_t_at_100_mbit() {
 #[test]
 fn ipv4_and_ipv6_draw_on_one_budget() {
     let network = Network::pair();
-    let _sluis = Instance::with_rule(&network, "ingress", r#"cir = "1bit"; bc = "25kB""#);
+    // Twenty frames and not one more, even if the rule also meets a multicast listener report.
+    let _sluis = Instance::with_rule(&network, "ingress", r#"cir = "1bit"; bc = "26kB""#);
     let [ipv4, ipv6] = udp::send(&network, [Flow::burst(1, 15), Flow { ipv6: true, ..Flow::burst(2, 15) }]);
     assert_eq!(ipv4.received() + ipv6.received(), 20);
 }

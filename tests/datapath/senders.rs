@@ -1,4 +1,4 @@
-//! Senders that behave like TCP, through shaped groups on a virtual clock.
+//! Senders that behave like TCP, through shapers on a virtual clock.
 
 use std::{cmp::Reverse, collections::BinaryHeap};
 
@@ -31,6 +31,10 @@ struct Sender {
 }
 
 impl Sender {
+    fn new(port: u16, segments: u32) -> Self {
+        Self { port, segments, window: 10.0, in_flight: 0, tail_ns: 0, recovers_at_ns: 0, measured_bits: 0.0 }
+    }
+
     fn aggregate(&self, segments: u32) -> HostFrame {
         let bytes = Ip::tcp("10.0.0.1", "10.0.0.2", 9, self.port, 0x10, (segments * PAYLOAD_BYTES) as usize).frame();
         HostFrame { segmentation: Segmentation { payload_bytes: PAYLOAD_BYTES, segments }, ..Twin::frame(bytes) }
@@ -58,15 +62,7 @@ impl Sender {
 
 /// The rate of each, in Mbit/s.
 fn shares(simulation: &Simulation, segments: [u32; 3]) -> [f64; 3] {
-    let mut senders = [0, 1, 2].map(|port| Sender {
-        port,
-        segments: segments[usize::from(port)],
-        window: 10.0,
-        in_flight: 0,
-        tail_ns: 0,
-        recovers_at_ns: 0,
-        measured_bits: 0.0,
-    });
+    let mut senders = [0, 1, 2].map(|port| Sender::new(port, segments[usize::from(port)]));
     let mut answers: BinaryHeap<_> = (0..senders.len()).map(|number| Reverse((0, number, 0))).collect();
     while let Some(Reverse((now_ns, number, frames))) = answers.pop().filter(|next| next.0.0 < WARM_UP_NS + MEASURED_NS)
     {
@@ -95,5 +91,21 @@ fn a_share_does_not_depend_on_the_size_of_the_aggregates() {
                 assert_within(&format!("{children:?} in aggregates of {segments:?}"), mbit, expected, 0.03);
             }
         }
+    }
+}
+
+#[test]
+fn a_sender_that_ignores_loss_loses_too_little_to_take_the_shaper_for_a_policer() {
+    let policy = Twin::policy(ProgramKind::TcEgress, "", &["cir = '10mbit'; exceed = 'shape'"]);
+    for segments in [9, 13, 26, 44] {
+        let simulation = Simulation::new(&policy, &[Interface::ethernet(1, "lo")]);
+        let (mut sender, mut answers) = (Sender::new(1, segments), BinaryHeap::from([Reverse((0, 0))]));
+        while let Some(Reverse((now_ns, frames))) = answers.pop().filter(|next| next.0.0 < 20 * SECOND) {
+            (sender.in_flight, sender.window) = (sender.in_flight - frames, f64::from(2 * segments));
+            answers.extend(sender.fill_window(&simulation, now_ns).into_iter().map(Reverse));
+        }
+        let counters = simulation.counters(0);
+        let (lost, sent) = (counters.dropped.packets, counters.conform.packets + counters.exceed.packets);
+        assert!((1..=sent / 8).contains(&lost), "in aggregates of {segments}, it lost {lost} of {sent} frames");
     }
 }

@@ -54,6 +54,8 @@ pub fn lane_class(first_class: u32, slot: u32, is_sparse: bool) -> u32 {
 const LIGHT_SHARE_OF_TYPICAL: u64 = 8;
 /// With no queue, a flow is light if it uses at most this share of the rate.
 const LIGHT_SHARE_OF_RATE: u64 = 16;
+/// One signal can cost a whole aggregate. BBR takes a loss of a fifth for a policer, and then stays under its rate.
+const SENT_PER_SIGNALLED: i64 = 8;
 /// A 64 kB aggregate, with the headers of its segments.
 const AGGREGATE_BITS: u64 = 8 * 72_000;
 
@@ -91,9 +93,11 @@ pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
     let can_yield = usage >= typical_usage - typical_usage / 8 && own_backlog >= frame_tokens as u64 * 7 / 4;
     // TCP takes up to two round trips to show that it has yielded. More signals would only be losses,
     // and BBR, which ignores them, would time out.
-    let rounds_x4 =
-        if case.packet.protocol == protocol::TCP { (own_backlog / (frame_tokens as u64).max(1)).min(8) } else { 0 };
-    let rest_ns = can_yield.then_some(wait_ns * rounds_x4 / 4);
+    let rounds_x4 = (own_backlog / (frame_tokens as u64).max(1)).min(8);
+    let rest_ns = can_yield.then_some(match case.packet.protocol {
+        protocol::TCP => (wait_ns * rounds_x4 / 4).max(wait_for(-tokens * SENT_PER_SIGNALLED, cir)),
+        _ => 0,
+    });
     // A sparse packet does not wait, so it may run up more debt: neither a full queue nor the debt
     // of one aggregate at a low rate locks it out.
     let headroom_ns = shaping.max_delay_ns + wait_for(-(typical_usage.min(AGGREGATE_BITS) as i64), cir);

@@ -12,8 +12,8 @@ use sluis::{
     policy::ScreenedPrefix,
     simulation::{HostFrame, Simulation},
 };
-use sluis_core::hash::mix;
-use sluis_lab::frames::Ip;
+use sluis_core::{hash::mix, tables::Direction};
+use sluis_lab::{daemon, frames::Ip};
 
 use crate::twin::{Twin, seeded};
 
@@ -34,7 +34,7 @@ fn address(is_ipv6: bool) -> impl Strategy<Value = IpAddr> {
 type Spans = Option<Vec<(u32, u32)>>;
 type Prefixes = Option<Vec<(IpAddr, u32)>>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 struct Rule {
     addresses: [Prefixes; 2],
     is_udp: Option<bool>,
@@ -84,6 +84,11 @@ fn rule() -> impl Strategy<Value = Rule> {
             mark,
             is_ipv6,
         })
+}
+
+fn flat_rule() -> impl Strategy<Value = Rule> {
+    let shallow = |rule: Rule| Rule { dscp: None, vlans: [None, None], mark: None, ..rule };
+    prop_oneof![4 => rule().prop_map(shallow), 1 => Just(Rule::default())]
 }
 
 fn packet() -> impl Strategy<Value = Packet> {
@@ -172,6 +177,38 @@ proptest! {
             prop_assert_eq!(twin.taker(packet.frame()), rules.iter().position(|rule| rule.matches(&packet)), "{:?}", packet);
         }
     }
+
+    #[test]
+    fn so_it_does_in_the_flat_programs(rules in prop::collection::vec(flat_rule(), 1..5), packets in prop::collection::vec(packet(), 100)) {
+        let mut twin = Twin::tc(&rules.iter().map(Rule::keys).collect::<Vec<_>>());
+        prop_assume!(twin.host.compiled.layout.is_flat());
+        for packet in packets {
+            prop_assert_eq!(twin.taker(packet.frame()), rules.iter().position(|rule| rule.matches(&packet)), "{:?}", packet);
+        }
+    }
+}
+
+#[test]
+fn a_rule_without_match_takes_all_only_where_it_runs_and_is_first() {
+    let rules = [
+        ("off", "e*", "ingress", "enabled = false"),
+        ("out", "e*", "egress", ""),
+        ("dns", "e3", "ingress", "match = { port = 53 }"),
+        ("in", "e[13]", "ingress", ""),
+        ("ipv6", "e2", "ingress", "match = { ip-version = 6 }"),
+    ];
+    let text = rules.map(|(name, on, way, keys)| daemon::rule(name, on, way, &format!("cir = '1gbit'; {keys}")));
+    let policy = sluis::policy::parse(&text.concat()).unwrap_or_else(|errors| panic!("{errors}")).policy;
+    let interfaces = [1, 2, 3].map(|index| Interface::ethernet(index, &format!("e{index}")));
+    let simulation = Simulation::new(&policy, &interfaces);
+    let taker = |ifindex, direction, port| {
+        let bytes = Ip::udp("10.0.0.1", "10.0.0.2", 1, port, 100).frame();
+        simulation.decide(&mut HostFrame::new(bytes, ifindex), direction, 0);
+        simulation.last_match().map(|case| rules[case.rule_index as usize].0)
+    };
+    assert_eq!([1, 2, 3].map(|ifindex| taker(ifindex, Direction::Egress, 53)), [Some("out"); 3]);
+    assert_eq!([1, 2, 3].map(|ifindex| taker(ifindex, Direction::Ingress, 53)), [Some("in"), None, Some("dns")]);
+    assert_eq!(taker(3, Direction::Ingress, 54), Some("in"));
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod screen;
 mod seats;
 mod tree;
 
+use bytemuck::Zeroable;
 pub use classifier::Index;
 pub use htb::{ClassBlock, class_blocks};
 use ipnet::IpNet;
@@ -15,7 +16,7 @@ use sluis_core::{
     hash::Seeds,
     meter::Algorithm,
     subscriber::{self, Cohort},
-    tables::{ActionKind, Anchors, Direction, LEASE_END_WORD, Layout, Link, Rule, RuleKind},
+    tables::{ActionKind, Anchors, Direction, LEASE_END_WORD, Layout, Link, NO_RULE, Rule, RuleKind},
 };
 
 use self::{queues::Sites, tree::KeyWidth};
@@ -24,7 +25,7 @@ use crate::{
     policy::{
         self, Backend, Policy,
         hierarchy::{Hierarchy, Node},
-        matching::Family,
+        matching::{Family, Match},
     },
 };
 
@@ -92,6 +93,8 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
             row(&|rule| rule.matcher.accepts_family(Family::Ipv6)),
             row(&|rule| rule.restricts() || rule.matcher.family.is_none()),
         ];
+        let first_rule = policy.rules.iter().zip(0..).find(|(rule, _)| runs_on(rule, link));
+        let catch_all = first_rule.filter(|(rule, _)| rule.matcher == Match::default());
         let key = direction.link_key(interface.index);
         first_link_keys.iter_mut().skip(links.len()).take(1).for_each(|first| *first = key);
         link_steps.extend([(key.into(), links.len() as u64), (u128::from(key) + 1, NO_LINK)]);
@@ -100,12 +103,14 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
         let queue =
             machine.sites.get(&(interface.index, direction)).map(|site| site.queue(interface)).unwrap_or_default();
         links.push(Link {
+            first_rules: [rows[0], rows[1]].map(|row| index.words[row as usize + 1]),
             rows,
+            catch_all: catch_all.map_or(NO_RULE, |(_, position)| position),
             queue,
             mtu_bytes: interface.mtu_bytes,
             has_ethernet_header,
             faces_subscribers,
-            padding: [0; 6],
+            padding: [0; _],
         });
     }
     let link_tree = tree::build(&mut index.words, &link_steps, KeyWidth::Narrow);
@@ -132,9 +137,12 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
     let (subscribers, subscriber_height) =
         tree::of_prefixes(&mut index.words, policy.subscribers.prefixes.iter().map(leaf));
     let screen = screen::build(&mut index.words, &policy.screened);
+    let [first_link, second_link] = [0, 1].map(|index| links.get(index).copied().unwrap_or_else(Link::zeroed));
     let anchors = Anchors {
         link_root: link_tree.root,
         first_link_keys,
+        first_link,
+        second_link,
         screen: screen.roots,
         subscribers,
         classifier: index.classifier,
@@ -147,6 +155,7 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
         group_depth: hierarchy.nodes.iter().map(|node| node.height).max().unwrap_or(0),
         has_shaped_rules: rules.iter().any(|rule| rule.kind == RuleKind::Shape),
         field_heights: index.field_heights,
+        classifier_steps: index.field_heights.iter().sum(),
         row_words: index.row_words,
         screen_height: screen.height,
         screen_chain_length: screen.chain_length,
@@ -161,6 +170,7 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
         has_watched_keys: rules.iter().any(|rule| rule.keying.is_watched()),
         can_reject: policy.rules.iter().any(|rule| rule.controls.can_reject()),
         can_remark: rules.iter().any(can_remark),
+        padding: [0; _],
     };
     index.words[LEASE_END_WORD as usize] = policy.lease_ends_ns;
     Compiled { layout, anchors, words: index.words, links, rules, cohorts, hierarchy }

@@ -19,7 +19,7 @@ use sluis_core::{
     counters::{RuleCounters, Totals},
     flows::{Cell, SET_SLOTS, Set},
     subscriber::{ACCOUNT_PAGES, ACCOUNTS_PER_PAGE, Account},
-    tables::{LEASE_END_WORD, Layout, RULE_IDS, Rule, RuleState, VIRTUAL_CLOCK_WORD},
+    tables::{Anchors, LEASE_END_WORD, Layout, RULE_IDS, Rule, RuleState, VIRTUAL_CLOCK_WORD},
     word::Word,
 };
 
@@ -133,7 +133,7 @@ impl DataPath {
     /// Only while no packet can reach it. `compiled` is of its form.
     pub fn fill(&mut self, compiled: &Compiled) -> Result<()> {
         let anchors = self.ebpf.map_mut(ANCHORS_SECTION).context("no anchors")?;
-        Array::try_from(anchors)?.set(0, Plain(compiled.anchors), 0)?;
+        Array::<_, [u64; size_of::<Anchors>() / 8]>::try_from(anchors)?.set(0, &bytemuck::cast(compiled.anchors), 0)?;
         Mapped::new(self.map("WORDS")?)?.fill(&compiled.words);
         Mapped::new(self.map("LINKS")?)?.fill(&compiled.links);
         Mapped::new(self.map("COHORTS")?)?.fill(&compiled.cohorts);

@@ -1,13 +1,15 @@
 //! The token bucket: one word, `spent`, whose level is `min(burst, minted - spent)`.
 
+use core::hint::cold_path;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::{clock::Clock, word::Word};
 
 pub const MAX_BURST_TOKENS: u64 = 1 << 46;
 
-/// No real debt is this deep. A level below it has wrapped round during a long idle time.
-const MAX_DEBT_TOKENS: i64 = 1 << 48;
+/// No bucket lacks 2^this tokens of being full. One that seems to has wrapped round during a long idle time.
+const MAX_LACK_LOG2_TOKENS: u32 = 49;
 
 /// A rate with its burst. It is shared by all the buckets that run at that rate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -41,8 +43,16 @@ impl Profile {
 
     #[inline(always)]
     pub fn at(&self, now_ns: u64) -> Supply {
-        let clock = if now_ns < self.clock.start_ns { &self.earlier_clock } else { &self.clock };
-        Supply { minted: clock.minted(now_ns), burst: self.burst_tokens as i64 }
+        let (clock, elapsed_ns) = if now_ns < self.clock.start_ns {
+            cold_path();
+            (&self.earlier_clock, now_ns.saturating_sub(self.earlier_clock.start_ns))
+        } else {
+            (&self.clock, now_ns - self.clock.start_ns)
+        };
+        Supply {
+            spent_if_full: clock.minted_after(elapsed_ns).wrapping_sub(self.burst_tokens),
+            burst: self.burst_tokens as i64,
+        }
     }
 }
 
@@ -59,21 +69,33 @@ pub struct Cost {
 /// A [`Profile`] at one instant.
 #[derive(Clone, Copy, Debug, Zeroable)]
 pub struct Supply {
-    minted: u64,
+    /// `minted - burst`.
+    spent_if_full: u64,
     burst: i64,
 }
 
 impl Supply {
-    /// The level if the bucket had no brim. It tells how long a full bucket has been idle.
+    /// What has run over the brim, which tells how long the bucket has been idle. Negative unless it is full.
     #[inline(always)]
-    pub fn unspent(self, spent: u64) -> i64 {
-        let unspent = self.minted.wrapping_sub(spent) as i64;
-        if unspent < -MAX_DEBT_TOKENS { i64::MAX } else { unspent }
+    pub fn spilled(self, bucket: &Word) -> i64 {
+        let spilled = self.spent_if_full.wrapping_sub(bucket.get()) as i64;
+        if spilled <= -1 << MAX_LACK_LOG2_TOKENS { i64::MAX } else { spilled }
     }
 
     #[inline(always)]
     pub fn level(self, bucket: &Word) -> i64 {
-        self.unspent(bucket.get()).min(self.burst)
+        self.level_at(bucket.get())
+    }
+
+    #[inline(always)]
+    fn level_at(self, spent: u64) -> i64 {
+        if self.spills(spent) { self.burst } else { self.burst - spent.wrapping_sub(self.spent_if_full) as i64 }
+    }
+
+    /// Whether [`Supply::spilled`] is above 0, in one comparison.
+    #[inline(always)]
+    fn spills(self, spent: u64) -> bool {
+        spent.wrapping_sub(self.spent_if_full) >> MAX_LACK_LOG2_TOKENS != 0
     }
 
     #[inline(always)]
@@ -83,20 +105,22 @@ impl Supply {
 
     #[inline(always)]
     pub fn is_full(self, bucket: &Word) -> bool {
-        self.unspent(bucket.get()) >= self.burst
+        self.spilled(bucket) >= 0
     }
 
     /// Charges the bucket if its level allows. A refusal writes nothing, so a flood of drops does
     /// not bounce the bucket's cache line between CPUs.
     #[inline(always)]
     pub fn take(self, bucket: &Word, cost: Cost) -> bool {
-        if self.level(bucket) < cost.needed {
+        let spent = bucket.get();
+        if self.level_at(spent) < cost.needed {
             return false;
         }
-        if self.charge(bucket, cost.charged) >= cost.needed {
+        if self.charge_at(bucket, spent, cost.charged) >= cost.needed {
             return true;
         }
         // Another CPU took the last tokens in between.
+        cold_path();
         refund(bucket, cost.charged);
         false
     }
@@ -105,20 +129,26 @@ impl Supply {
     /// amount of contention makes it fail.
     #[inline(always)]
     pub fn charge(self, bucket: &Word, tokens: i64) -> i64 {
-        let mut spent = bucket.get();
+        self.charge_at(bucket, bucket.get(), tokens)
+    }
+
+    /// `spent` is what the bucket was last seen to hold.
+    #[inline(always)]
+    fn charge_at(self, bucket: &Word, mut spent: u64, tokens: i64) -> i64 {
         // Spill what is above the brim. Losing this race means that another CPU just did so; a
         // second try covers a winner whose time was stale.
         for _ in 0..2 {
-            if self.unspent(spent) <= self.burst {
+            if !self.spills(spent) {
                 break;
             }
-            let found = bucket.compare_and_swap(spent, self.minted.wrapping_add_signed(tokens - self.burst));
+            let found = bucket.compare_and_swap(spent, self.spent_if_full.wrapping_add_signed(tokens));
             if found == spent {
                 return self.burst;
             }
+            cold_path();
             spent = found;
         }
-        self.unspent(bucket.add(tokens)).min(self.burst)
+        self.level_at(bucket.add(tokens))
     }
 }
 

@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     packet::{Depth, Packet, Wide},
-    tables::{Link, Tables, index},
+    tables::{Link, NO_RULE, Tables, index},
     tree::{self, AddressRoots},
 };
 
@@ -79,11 +79,13 @@ pub struct Classifier {
     pub decidable_rows: [u32; Depth::Complete as usize],
 }
 
-/// Runs `$body` once for each field that a rule names. Spelled out, because LLVM keeps a loop as a
-/// loop, and the verifier can then no longer tell the fields apart.
+/// Runs `$body` once for each field that a rule names, those first that tend to rule out most. Spelled out,
+/// because LLVM keeps a loop as a loop, and the verifier can then no longer tell the fields apart.
 macro_rules! for_each_named_field {
     ($layout:expr, |$field:ident| $body:expr) => {
-        for_each_named_field!(@ $layout, $field, $body, Src Dst Protocol SrcPort DstPort Dscp Vlan InnerVlan Mark Syn Port)
+        if $layout.classifier_steps != 0 {
+            for_each_named_field!(@ $layout, $field, $body, DstPort Port SrcPort Src Dst Protocol Dscp Vlan InnerVlan Mark Syn);
+        }
     };
     (@ $layout:expr, $field:ident, $body:expr, $($name:ident)*) => {$(
         if $layout.field_heights[Field::$name as usize] != 0 {
@@ -109,6 +111,9 @@ struct Rows {
 /// header gains the sender nothing.
 #[inline(always)]
 pub fn classify(tables: &impl Tables, link: &Link, packet: &Packet) -> Option<u32> {
+    if link.catch_all != NO_RULE {
+        return Some(link.catch_all);
+    }
     if tables.layout().row_words == 1 && packet.depth == Depth::Complete {
         return classify_in_one_word(tables, link, packet);
     }
@@ -127,7 +132,7 @@ pub fn classify(tables: &impl Tables, link: &Link, packet: &Packet) -> Option<u3
 /// With up to 64 rules no row need be kept, and a packet that no rule wants is let go early.
 #[inline(always)]
 fn classify_in_one_word(tables: &impl Tables, link: &Link, packet: &Packet) -> Option<u32> {
-    let mut rules = tables.word(link.row(packet) + 1)?;
+    let mut rules = if packet.is_ipv6 { link.first_rules[1] } else { link.first_rules[0] };
     for_each_named_field!(tables.layout(), |field| {
         let mut accepting = tables.word(select_row(tables, field, field.value(packet), packet)? + 1)?;
         if field == Field::Port {

@@ -3,6 +3,8 @@
 //! The count is computed from the time alone and never accumulated, so nothing is rounded per
 //! packet and nothing drifts. It wraps at 2^64; only differences between counts mean anything.
 
+use core::hint::cold_path;
+
 use bytemuck::{Pod, Zeroable};
 
 pub const NS_PER_S: u64 = 1_000_000_000;
@@ -54,17 +56,24 @@ impl Clock {
         self.whole_per_ns * NS_PER_S + self.billionths_per_ns
     }
 
+    #[inline(always)]
+    pub fn minted(&self, now_ns: u64) -> u64 {
+        self.minted_after(now_ns.saturating_sub(self.start_ns))
+    }
+
     /// `floor(elapsed * rate / 10^9)` past the starting count, exactly, with one division and no
     /// 128-bit product.
     #[inline(always)]
-    pub fn minted(&self, now_ns: u64) -> u64 {
-        let elapsed_ns = now_ns.saturating_sub(self.start_ns);
+    pub fn minted_after(&self, elapsed_ns: u64) -> u64 {
         let (spans, rest_ns) = (elapsed_ns >> 32, elapsed_ns & 0xffff_ffff);
-        let earned = elapsed_ns
+        let mut earned = elapsed_ns
             .wrapping_mul(self.whole_per_ns)
             .wrapping_add(spans * self.whole_per_span)
             .wrapping_add((spans * self.billionths_per_span + rest_ns * self.billionths_per_ns) / NS_PER_S);
-        let withheld = earned.checked_rem(self.lot_tokens).unwrap_or(0);
-        self.minted_at_start.wrapping_add(earned - withheld)
+        if self.lot_tokens != 0 {
+            cold_path();
+            earned -= earned % self.lot_tokens;
+        }
+        self.minted_at_start.wrapping_add(earned)
     }
 }

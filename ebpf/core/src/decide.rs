@@ -1,5 +1,7 @@
 //! A packet's path: parse, screen, classify, police or shape, act, count.
 
+use core::hint::cold_path;
+
 use crate::{
     bucket::Profile,
     case::{Case, Fate, Ruling, SHARED_SLOT, Taker},
@@ -8,6 +10,7 @@ use crate::{
     frame::Frame,
     meter::Color,
     packet::{Depth, Packet, Wide},
+    parse::{PLAIN_IP_OFFSET, read_plain_ipv4, read_plain_ipv6},
     police, remark,
     screen::{Screening, screen},
     shape::lane_class,
@@ -51,17 +54,28 @@ pub fn decide_in(case: &mut Case, tables: &impl Tables, frame: &mut impl Frame, 
         }
         fragments::track(tables, &mut case.packet);
     }
+    case.size = Size::of(frame, &case.packet, link.mtu_bytes);
     decide_parsed(tables, frame, link, case, direction)
 }
 
-/// As [`decide`], but only for a [plain](crate::parse::parse_plain) packet, so that the compiler can
-/// remove all that such a packet cannot need. On `None` it has done nothing.
+/// As [`decide`], but only under a [flat](crate::tables::Layout::is_flat) policy, and for a
+/// [plain](crate::parse::parse_plain) packet that is no aggregate. The compiler can then remove all that
+/// such a packet cannot need. On `None` it has done nothing.
 #[inline(always)]
 pub fn decide_plain(tables: &impl Tables, frame: &mut impl Frame, direction: Direction) -> Option<Verdict> {
-    let mut case = Case::default();
-    let link = open_case(&mut case, tables, frame, direction)?;
-    (link.has_ethernet_header && frame.parse_plain(&mut case.packet)).then_some(())?;
-    Some(decide_parsed(tables, frame, link, &mut case, direction))
+    let mut ipv4 = Case::default();
+    let link = open_case(&mut ipv4, tables, frame, direction)?;
+    (link.has_ethernet_header && Size::is_surely_single(frame, PLAIN_IP_OFFSET, link.mtu_bytes)).then_some(())?;
+    ipv4.size = Size::of_single_frame(frame);
+    // Each family gets a copy of the rest, in which its constants fold.
+    let mut ipv6 = ipv4;
+    if read_plain_ipv4(&frame.at_hand(), &mut ipv4.packet) {
+        return Some(decide_parsed(tables, frame, link, &mut ipv4, direction));
+    }
+    if read_plain_ipv6(&frame.at_hand(), &mut ipv6.packet) {
+        return Some(decide_parsed(tables, frame, link, &mut ipv6, direction));
+    }
+    None
 }
 
 #[inline(always)]
@@ -72,14 +86,18 @@ fn open_case<'t>(
     direction: Direction,
 ) -> Option<&'t Link> {
     let ifindex = frame.ifindex();
-    let key = direction.link_key(ifindex);
-    let link_index = match tables.anchors().first_link_keys {
-        [first, _] if first == key => 0,
-        [_, second] if second == key => 1,
-        _ => tree::find(tables, tables.anchors().link_root, tables.layout().link_height, Wide::narrow(key))? as u32,
+    let (key, anchors) = (direction.link_key(ifindex), tables.anchors());
+    let (link_index, link) = match anchors.first_link_keys {
+        [first, _] if first == key => (0, &anchors.first_link),
+        [_, second] if second == key => (1, &anchors.second_link),
+        _ => {
+            cold_path();
+            let index = tree::find(tables, anchors.link_root, tables.layout().link_height, Wide::narrow(key))? as u32;
+            (index, tables.link(index)?)
+        }
     };
     *case = Case { ifindex, link_index, slot: SHARED_SLOT, ..Case::default() };
-    tables.link(link_index)
+    Some(link)
 }
 
 #[inline(always)]
@@ -90,7 +108,6 @@ fn decide_parsed(
     case: &mut Case,
     direction: Direction,
 ) -> Verdict {
-    case.size = Size::of(frame, &case.packet, link.mtu_bytes);
     if case.packet.depth != Depth::Complete {
         tables.count_total(|totals| totals.unparsable.count(case.size));
     }
@@ -228,6 +245,16 @@ fn act(
     ruling: Ruling,
 ) -> Verdict {
     let Case { packet, size, .. } = case;
+    // Nearly every packet ends here.
+    if matches!(ruling, Ruling { color: Color::Green, fate: Fate::Queue, delay_ns: 0, .. })
+        && rule.conform.kind == ActionKind::Pass
+    {
+        tables.count(rule.counters_id, |counters| counters.conform.count(*size));
+        if let Some(side) = side {
+            side.passed.count(*size);
+        }
+        return hold(tables, rule, case, ruling).unwrap_or(Verdict::Pass);
+    }
     let action = match index(ruling.color as u8) {
         0 => &rule.conform,
         1 => &rule.exceed,

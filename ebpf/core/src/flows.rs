@@ -110,12 +110,12 @@ impl Key {
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(C)]
 pub struct Keying {
-    /// For IPv4 and for IPv6.
-    pub masks: [Key; 2],
     /// 0 for a rule without `per`.
     pub slots: u32,
     /// 2, or 3 in a wide table, or 4 in a [watched](crate::watch) one.
     pub cells_per_slot: u32,
+    /// For IPv4 and for IPv6.
+    pub masks: [Key; 2],
 }
 
 #[derive(Clone, Copy)]

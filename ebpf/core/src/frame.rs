@@ -17,6 +17,20 @@ pub struct Segmentation {
     pub segments: u32,
 }
 
+/// Where the parser gets its bytes.
+pub trait Bytes {
+    fn read<const N: usize>(&self, offset: u32) -> Option<[u8; N]>;
+}
+
+pub(crate) struct Anywhere<'f, F>(pub &'f F);
+
+impl<F: Frame> Bytes for Anywhere<'_, F> {
+    #[inline(always)]
+    fn read<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
+        self.0.read(offset)
+    }
+}
+
 pub trait Frame: Sized {
     /// A stage of its own, like those of [`Tables`](crate::tables::Tables).
     #[inline(always)]
@@ -37,10 +51,10 @@ pub trait Frame: Sized {
     /// The only way to the packet's bytes. `None` if they are not all there.
     fn read<const N: usize>(&self, offset: u32) -> Option<[u8; N]>;
 
-    /// As `read`, for a constant offset. It may fail for bytes that are there, but not right at hand.
+    /// A quicker way for constant offsets. It may fail for bytes that are there, but not right at hand.
     #[inline(always)]
-    fn peek<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
-        self.read(offset)
+    fn at_hand(&self) -> impl Bytes {
+        Anywhere(self)
     }
 
     /// Tells whether that worked.
@@ -79,6 +93,11 @@ pub trait Frame: Sized {
     #[inline(always)]
     fn segmentation(&self) -> Segmentation {
         Segmentation::default()
+    }
+
+    #[inline(always)]
+    fn is_marked_as_aggregate(&self) -> bool {
+        self.segmentation().payload_bytes != 0
     }
 
     #[inline(always)]

@@ -116,6 +116,6 @@ impl Meter {
         if self.algorithm != Algorithm::TwoColor && !self.second.is_full(&buckets.second) {
             return -1;
         }
-        self.committed.unspent(buckets.committed.get()) - self.committed.burst()
+        self.committed.spilled(&buckets.committed)
     }
 }

@@ -39,6 +39,12 @@ impl Size {
         Self { frames: 1, bytes, first_frame_bytes: bytes }
     }
 
+    /// True only if [`Size::of`] would find one frame.
+    #[inline(always)]
+    pub fn is_surely_single(frame: &impl Frame, ip_offset: u32, mtu_bytes: u32) -> bool {
+        !frame.is_marked_as_aggregate() && frame.length_bytes() <= ip_offset + mtu_bytes
+    }
+
     #[inline(always)]
     pub fn of(frame: &impl Frame, packet: &Packet, mtu_bytes: u32) -> Self {
         let whole = Self::of_single_frame(frame);

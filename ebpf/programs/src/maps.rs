@@ -1,5 +1,7 @@
 //! The BPF maps, seen as the core's [`Tables`].
 
+use core::hint::cold_path;
+
 use aya_ebpf::{
     bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE},
     btf_maps::{Array, ArrayOfMaps, PerCpuArray},
@@ -86,6 +88,7 @@ pub fn decide_flat(frame: &mut impl Frame, direction: Direction) -> Verdict {
     if let Some(verdict) = decide_plain(&Maps::<true, true>, frame, direction) {
         return verdict;
     }
+    cold_path();
     // It is always there.
     let Some(case) = CASE.get_ptr_mut(0) else { return Verdict::Drop };
     // SAFETY: as in `update_per_cpu`; zeros are a valid case, and only valid ones are written.

@@ -19,7 +19,7 @@ use sluis_core::{
     Verdict,
     case::Case,
     decide,
-    frame::{Frame, Segmentation},
+    frame::{Bytes, Frame, Segmentation},
     packet::Packet,
     parse::parse,
     reset,
@@ -29,7 +29,7 @@ use sluis_core::{
 use crate::{
     hold::{NOTE_DROP, hold_here, hold_on_ifb, leave_note, redirect_to_ifb},
     maps::{STAGED, decide_flat},
-    peek::peek,
+    peek::LinearPart,
     stages::{borrow, borrow_mut},
 };
 
@@ -160,8 +160,8 @@ impl Frame for Skb {
     }
 
     #[inline(always)]
-    fn peek<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
-        peek(field!(self, data) as usize, field!(self, data_end) as usize, offset)
+    fn at_hand(&self) -> impl Bytes {
+        LinearPart { start: field!(self, data) as usize, end: field!(self, data_end) as usize }
     }
 
     #[inline(always)]
@@ -215,6 +215,11 @@ impl Frame for Skb {
     #[inline(always)]
     fn segmentation(&self) -> Segmentation {
         Segmentation { payload_bytes: field!(self, gso_size), segments: field!(self, gso_segs) }
+    }
+
+    #[inline(always)]
+    fn is_marked_as_aggregate(&self) -> bool {
+        field!(self, gso_size) != 0
     }
 
     #[inline(always)]

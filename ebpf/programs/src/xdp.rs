@@ -11,11 +11,17 @@ use aya_ebpf::{
     macros::xdp,
     programs::XdpContext,
 };
-use sluis_core::{Verdict, decide, frame::Frame, packet::Packet, parse::parse, tables::Direction};
+use sluis_core::{
+    Verdict, decide,
+    frame::{Bytes, Frame},
+    packet::Packet,
+    parse::parse,
+    tables::Direction,
+};
 
 use crate::{
     maps::{STAGED, decide_flat},
-    peek::peek,
+    peek::LinearPart,
     stages::borrow_mut,
 };
 
@@ -84,12 +90,12 @@ impl Frame for Buffer {
     }
 
     #[inline(always)]
-    fn peek<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
+    fn at_hand(&self) -> impl Bytes {
         // SAFETY: the context is the one that the kernel passed in, and XDP programs may read these fields.
         let (start, end) = unsafe {
             ((&raw const (*self.0.ctx).data).read_volatile(), (&raw const (*self.0.ctx).data_end).read_volatile())
         };
-        peek(start as usize, end as usize, offset)
+        LinearPart { start: start as usize, end: end as usize }
     }
 
     #[inline(always)]

@@ -9,9 +9,11 @@ pub use link::{MAX_LABELS, MAX_TAGS};
 
 use self::ip::Payload;
 use crate::{
-    frame::Frame,
+    frame::{Anywhere, Bytes, Frame},
     packet::{ABSENT, Fragment, Packet, protocol},
 };
+
+pub(crate) const PLAIN_IP_OFFSET: u32 = 14;
 
 /// Why the parser stopped before the end.
 enum Stop {
@@ -31,22 +33,31 @@ pub fn parse(frame: &impl Frame, has_ethernet_header: bool, packet: &mut Packet)
 /// option or extension header. All offsets are then constants. On `false`, `packet` holds nothing of use.
 #[inline(always)]
 pub fn parse_plain(frame: &impl Frame, packet: &mut Packet) -> bool {
-    const IP_OFFSET: u32 = 14;
-    let frame = &AtHand(frame);
-    (packet.vlan, packet.inner_vlan, packet.mark, packet.ip_offset) = (ABSENT, ABSENT, frame.0.mark(), IP_OFFSET);
-    if let Some(tag) = frame.0.offloaded_tag() {
+    (packet.vlan, packet.inner_vlan, packet.mark) = (ABSENT, ABSENT, frame.mark());
+    if let Some(tag) = frame.offloaded_tag() {
         link::note_tag(packet, tag);
     }
-    match frame.read(IP_OFFSET - 2).map(u32::from_be_bytes).unwrap_or(0) >> 8 {
-        0x08_0045 => ip::read_ipv4(frame, packet).is_ok() && read_plain_transport(frame, IP_OFFSET + 20, packet),
-        0x86_dd60..=0x86_dd6f => {
-            packet.is_ipv6 = true;
-            let Ok((next_header, _)) = ip::read_ipv6_header(frame, packet) else { return false };
-            packet.protocol = next_header;
-            read_plain_transport(frame, IP_OFFSET + 40, packet)
-        }
-        _ => false,
-    }
+    let bytes = &frame.at_hand();
+    read_plain_ipv4(bytes, packet) || read_plain_ipv6(bytes, packet)
+}
+
+/// The part of [`parse_plain`] that reads IPv4, without the VLAN ids and the mark.
+#[inline(always)]
+pub(crate) fn read_plain_ipv4(frame: &impl Bytes, packet: &mut Packet) -> bool {
+    packet.ip_offset = PLAIN_IP_OFFSET;
+    // The EtherType, then the version and the header's length.
+    frame.read(PLAIN_IP_OFFSET - 2).is_some_and(|start| u32::from_le_bytes(start) & 0xff_ffff == 0x45_0008)
+        && ip::read_ipv4(frame, packet).is_ok()
+        && read_plain_transport(frame, PLAIN_IP_OFFSET + 20, packet)
+}
+
+/// The same for IPv6.
+#[inline(always)]
+pub(crate) fn read_plain_ipv6(frame: &impl Bytes, packet: &mut Packet) -> bool {
+    (packet.ip_offset, packet.is_ipv6) = (PLAIN_IP_OFFSET, true);
+    frame.read(PLAIN_IP_OFFSET - 2).is_some_and(|start| u32::from_le_bytes(start) & 0xf0_ffff == 0x60_dd86)
+        && ip::read_ipv6_header(frame, packet).map(|(next_header, _)| packet.protocol = next_header).is_ok()
+        && read_plain_transport(frame, PLAIN_IP_OFFSET + 40, packet)
 }
 
 #[inline(always)]
@@ -54,28 +65,6 @@ fn read_plain_transport(frame: &impl Bytes, offset: u32, packet: &mut Packet) ->
     matches!(packet.protocol, protocol::TCP | protocol::UDP)
         && packet.fragment == Fragment::Whole
         && transport::read_transport(frame, Payload { offset, is_on_link: false }, packet).is_ok()
-}
-
-/// Where the parser gets its bytes.
-trait Bytes {
-    fn read<const N: usize>(&self, offset: u32) -> Option<[u8; N]>;
-}
-
-struct Anywhere<'f, F>(&'f F);
-struct AtHand<'f, F>(&'f F);
-
-impl<F: Frame> Bytes for Anywhere<'_, F> {
-    #[inline(always)]
-    fn read<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
-        self.0.read(offset)
-    }
-}
-
-impl<F: Frame> Bytes for AtHand<'_, F> {
-    #[inline(always)]
-    fn read<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
-        self.0.peek(offset)
-    }
 }
 
 #[inline(always)]

@@ -1,7 +1,8 @@
 //! What is fixed for a whole policy.
 
-use bytemuck::{NoUninit, Pod, Zeroable};
+use bytemuck::{NoUninit, Zeroable};
 
+use super::Link;
 use crate::{
     classify::{Classifier, Field},
     hash::Seeds,
@@ -16,6 +17,8 @@ pub struct Layout {
     pub seeds: Seeds,
     /// Of the tree of each [`Field`]; 0 if no rule names it.
     pub field_heights: [u32; Field::ALL.len()],
+    /// Their sum.
+    pub classifier_steps: u32,
     /// The words in a row of the classifier, after its summary.
     pub row_words: u32,
     pub link_height: u32,
@@ -44,6 +47,7 @@ pub struct Layout {
     pub can_reject: bool,
     /// Whether any rule does more than pass and drop.
     pub can_remark: bool,
+    pub padding: [u8; 4],
 }
 
 impl Layout {
@@ -51,7 +55,7 @@ impl Layout {
     pub fn is_flat(&self) -> bool {
         /// The verifier walks every path through the classifier and on through the rest.
         const MAX_CLASSIFIER_STEPS: u32 = 16;
-        *self == self.flattened() && self.field_heights.iter().sum::<u32>() <= MAX_CLASSIFIER_STEPS
+        *self == self.flattened() && self.classifier_steps <= MAX_CLASSIFIER_STEPS
     }
 
     /// Without what the flat programs lack.
@@ -80,13 +84,15 @@ impl Layout {
 }
 
 /// Where things start among a policy's words.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, NoUninit, Zeroable)]
 #[repr(C)]
 pub struct Anchors {
-    /// From [`link_key`](super::Direction::link_key) to the index of a [`Link`](super::Link).
-    pub link_root: Branch,
     /// The keys of the first links, which need no search; 0 where there is none.
     pub first_link_keys: [u32; 2],
+    pub first_link: Link,
+    pub second_link: Link,
+    /// From [`link_key`](super::Direction::link_key) to the index of a [`Link`].
+    pub link_root: Branch,
     pub screen: AddressRoots,
     /// They lead to a [`leaf`](crate::subscriber::leaf).
     pub subscribers: AddressRoots,

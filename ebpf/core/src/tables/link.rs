@@ -18,17 +18,23 @@ impl Direction {
     }
 }
 
+pub const NO_RULE: u32 = u32::MAX;
+
 /// One direction of one interface.
 #[derive(Clone, Copy, Debug, NoUninit, Zeroable)]
 #[repr(C)]
 pub struct Link {
+    /// The first word of its rows for IPv4 and IPv6. With up to 64 rules, that is all of them.
+    pub first_rules: [u64; 2],
     /// Its rules: those for IPv4, for IPv6, and for a packet whose version is unreadable.
     pub rows: [u32; 3],
+    /// Its first rule if that has no `match`, and else [`NO_RULE`].
+    pub catch_all: u32,
     pub mtu_bytes: u32,
     pub queue: Queue,
     pub has_ethernet_header: bool,
     pub faces_subscribers: bool,
-    pub padding: [u8; 6],
+    pub padding: [u8; 2],
 }
 
 /// Where a link's shaped packets wait.

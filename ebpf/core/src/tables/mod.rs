@@ -10,7 +10,7 @@ mod rule;
 
 pub use self::{
     layout::{Anchors, Layout},
-    link::{Direction, Link, Queue},
+    link::{Direction, Link, NO_RULE, Queue},
     rule::{Action, ActionKind, Profiles, Rule, RuleKind, RuleState},
 };
 use crate::{

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use compact_str::CompactString;
 use ipnet::IpNet;
 use sluis_core::tables::Direction;
+use smallvec::SmallVec;
 
 use super::{Policy, parse_prefix};
 
@@ -20,14 +22,15 @@ pub struct Subscribers {
     pub prefixes: Vec<(IpNet, u32)>,
 }
 
+/// A usual one holds no pointer, which in a list of a million would lead to a cache miss at every step.
 #[derive(Debug, PartialEq)]
 pub struct Subscriber {
-    pub id: Box<str>,
+    pub id: CompactString,
     pub plan: u32,
     /// Its place among the policy's groups.
     pub group: Option<u32>,
     /// Sorted.
-    pub addresses: Box<[IpNet]>,
+    pub addresses: SmallVec<[IpNet; 2]>,
 }
 
 /// What the subscribers of a [`Cohort`](sluis_core::subscriber::Cohort) have in common.

@@ -5,6 +5,7 @@ use std::{collections::HashMap, ops::Range, path::Path, sync::Arc};
 use csv::{Reader, ReaderBuilder, StringRecord};
 use ipnet::IpNet;
 use sluis_core::{size::Unit, subscriber::MAX_ID_BYTES};
+use smallvec::SmallVec;
 
 use super::{
     files::{MAX_SUBSCRIBERS_BYTES, read_text},
@@ -217,13 +218,13 @@ fn read_row<'r>(
     let words = cell(record, header.addresses).split(|c: char| c.is_whitespace() || ",;|".contains(c));
     let parsed =
         words.filter(|word| !word.is_empty()).map(|word| parse_held_prefix(word).map_err(|problem| (word, problem)));
-    let mut addresses = parsed.collect::<Result<Vec<_>, _>>()?;
+    let mut addresses = parsed.collect::<Result<SmallVec<_>, _>>()?;
     if addresses.is_empty() {
         return refuse("", format!("subscriber {id:?} has no address"), "add one, or remove the row");
     }
     addresses.sort_unstable();
     addresses.dedup();
-    Ok(Some(Subscriber { id: id.into(), plan, group, addresses: addresses.into() }))
+    Ok(Some(Subscriber { id: id.into(), plan, group, addresses }))
 }
 
 /// An IPv4 address with its netmask may mean the one or the other, and someone is billed for it.

@@ -1,7 +1,7 @@
 //! Readies the buckets and counters of a policy that is about to take over.
 
 use anyhow::Result;
-use sluis_core::{hash::Seeds, tables::Rule};
+use sluis_core::{flows::Search, hash::Seeds, tables::Rule};
 
 use super::{placement::Inheritance, record::Placement};
 use crate::kernel::{datapath::DataPath, system::now_ns};
@@ -36,7 +36,8 @@ pub fn copy(datapath: &DataPath, seeds: &Seeds, old: &Placement, rule: &Rule) ->
         if !rule.keying.is_watched() && old_watch.is_some_and(|watch| watch.banned_tag.get() == cell.tag.get()) {
             continue;
         }
-        if let Some(slot) = rule.keying.slot(&&*to, seeds.hash(&key), &key, &meter) {
+        let search = Search::start(&rule.keying, &*to, seeds.hash(&key), key);
+        if let Some(slot) = search.and_then(|search| search.finish(&meter)) {
             slot.cell.words().into_iter().zip(cell.words()).for_each(|(new, old)| new.set(old.get()));
             if let Some((new, old)) = rule.keying.watch(&&*to, slot.index).zip(old_watch) {
                 new.banned_tag.set(old.banned_tag.get());

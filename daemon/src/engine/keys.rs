@@ -3,7 +3,7 @@
 use anyhow::Result;
 use sluis_core::{
     bucket::{MAX_BURST_TOKENS, refund},
-    flows::Cell,
+    flows::{Cell, Search},
     hash::{KEY_WORDS, Seeds},
     tables::Rule,
     watch::Watch,
@@ -69,7 +69,8 @@ impl WatchedKeys {
     /// debt grows no longer than `longest_debt_ns`: it would without end where the rate is lower than elsewhere.
     pub fn debit(&self, key: &KeyWords, tokens: u64, longest_debt_ns: u64, now_ns: u64) {
         let meter = self.rule.profiles.meter(self.rule.algorithm, now_ns);
-        if let Some(slot) = self.rule.keying.slot(&&*self.cells, self.seeds.hash(key), key, &meter) {
+        let search = Search::start(&self.rule.keying, &*self.cells, self.seeds.hash(key), *key);
+        if let Some(slot) = search.and_then(|search| search.finish(&meter)) {
             let (bucket, deepest) =
                 (&slot.cell.buckets.committed, self.rate().tokens_in(longest_debt_ns).min(MAX_BURST_TOKENS));
             meter

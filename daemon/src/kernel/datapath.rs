@@ -133,7 +133,8 @@ impl DataPath {
     /// Only while no packet can reach it. `compiled` is of its form.
     pub fn fill(&mut self, compiled: &Compiled) -> Result<()> {
         let anchors = self.ebpf.map_mut(ANCHORS_SECTION).context("no anchors")?;
-        Array::<_, [u64; size_of::<Anchors>() / 8]>::try_from(anchors)?.set(0, &bytemuck::cast(compiled.anchors), 0)?;
+        type Words = [u64; size_of::<Anchors>() / 8];
+        Array::<_, Words>::try_from(anchors)?.set(0, bytemuck::cast::<_, Words>(compiled.anchors), 0)?;
         Mapped::new(self.map("WORDS")?)?.fill(&compiled.words);
         Mapped::new(self.map("LINKS")?)?.fill(&compiled.links);
         Mapped::new(self.map("COHORTS")?)?.fill(&compiled.cohorts);

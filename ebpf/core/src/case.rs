@@ -19,6 +19,7 @@ pub struct Case {
     pub ifindex: u32,
     pub link_index: u32,
     pub rule_index: u32,
+    /// 0 until [`Case::read_clock`].
     pub now_ns: u64,
     /// Of the packet's key in the rule's flow table, or [`SHARED_SLOT`].
     pub slot: u32,
@@ -44,6 +45,14 @@ pub struct Taker<'t> {
 pub const SURCHARGE_PARTS: u64 = 256;
 
 impl Case {
+    /// Unless that has been done.
+    #[inline(always)]
+    pub fn read_clock(&mut self, tables: &impl Tables) {
+        if self.now_ns == 0 {
+            self.now_ns = tables.now_ns();
+        }
+    }
+
     #[inline(always)]
     pub fn cost(&self, rule: &Rule) -> Cost {
         let cost = self.size.cost(rule.unit, rule.overhead_bytes);

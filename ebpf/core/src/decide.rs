@@ -173,7 +173,7 @@ fn judge(tables: &impl Tables, taker @ Taker { rule, .. }: Taker, case: &mut Cas
     match rule.kind {
         RuleKind::Allow => return Some(colored(Color::Green)),
         RuleKind::Deny => return Some(colored(Color::Yellow)),
-        RuleKind::Police | RuleKind::Shape => case.now_ns = tables.now_ns(),
+        RuleKind::Police | RuleKind::Shape => {}
     }
     let (layout, refused) = (tables.layout(), Ruling { fate: Fate::Drop, ..colored(Color::Yellow) });
     if is_rejected(tables, rule, case) {
@@ -181,6 +181,10 @@ fn judge(tables: &impl Tables, taker @ Taker { rule, .. }: Taker, case: &mut Cas
         return Some(refused);
     }
     let is_watched = layout.has_watched_keys && rule.keying.is_watched();
+    // Otherwise the policer reads it, while it waits for its bucket.
+    if is_watched || layout.has_leases || shapes(tables, rule) {
+        case.read_clock(tables);
+    }
     if is_watched && tables.is_banned(case) {
         tables.count(rule.counters_id, |counters| counters.banned.count(case.size));
         return Some(refused);

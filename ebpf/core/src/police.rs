@@ -4,7 +4,7 @@ use crate::{
     bucket::{Profile, refund},
     case::{Case, SHARED_SLOT, Taker},
     early_loss,
-    flows::{Cells, Slot},
+    flows::{Cells, Search, Slot},
     meter::{Algorithm, Buckets, Color, Meter},
     tables::{Rule, RuleState, Tables, checked},
     word::Word,
@@ -13,8 +13,16 @@ use crate::{
 /// Finds the slot of the packet's key too, so that the meter and the table are looked at once.
 #[inline(always)]
 pub fn police(tables: &impl Tables, Taker { rule, side }: Taker, case: &mut Case) -> Option<Color> {
-    let (layout, meter) = (tables.layout(), meter(tables, rule, case));
-    let buckets = match (side, take_slot(tables, rule, case, &meter)) {
+    let layout = tables.layout();
+    // The clock is read in each arm: LLVM would save a `None`'s undefined fields across that call.
+    let (meter, slot) = match start_search(tables, rule, case) {
+        Some(search) => {
+            let meter = meter_now(tables, rule, case);
+            (meter, search.finish(&meter).inspect(|slot| occupy(slot, rule, case)))
+        }
+        None => (meter_now(tables, rule, case), None),
+    };
+    let buckets = match (side, slot) {
         (Some(side), _) => &side.buckets,
         (None, Some(slot)) => &slot.cell.buckets,
         (None, None) => &checked(tables.rule_state(rule.buckets_id))?.shared,
@@ -51,30 +59,32 @@ pub fn give_back(tables: &impl Tables, case: &Case, color: Color) -> Option<()> 
 #[inline(always)]
 pub fn find_slot(tables: &impl Tables, case: &mut Case) -> Option<()> {
     let rule = tables.rule(case.rule_index)?;
-    take_slot(tables, rule, case, &meter(tables, rule, case)).map(drop)
+    slot_of(tables, rule, case).map(|slot| occupy(&slot, rule, case))
+}
+
+#[inline(always)]
+fn occupy(slot: &Slot, rule: &Rule, case: &mut Case) {
+    slot.cell.note_offered(case.size, rule.unit);
+    case.slot = slot.index;
 }
 
 /// `None` if the rule has no `per`, or its table no room.
 #[inline(always)]
-fn take_slot<'t>(tables: &'t impl Tables, rule: &Rule, case: &mut Case, meter: &Meter) -> Option<Slot<'t>> {
-    let slot = slot_by(tables, rule, case, meter)?;
-    slot.cell.note_offered(case.size, rule.unit);
-    case.slot = slot.index;
-    Some(slot)
+pub(crate) fn slot_of<'t>(tables: &'t impl Tables, rule: &'t Rule, case: &Case) -> Option<Slot<'t>> {
+    start_search(tables, rule, case)?.finish(&meter(tables, rule, case))
 }
 
 #[inline(always)]
-pub(crate) fn slot_of<'t>(tables: &'t impl Tables, rule: &Rule, case: &Case) -> Option<Slot<'t>> {
-    slot_by(tables, rule, case, &meter(tables, rule, case))
-}
-
-#[inline(always)]
-fn slot_by<'t>(tables: &'t impl Tables, rule: &Rule, case: &Case, meter: &Meter) -> Option<Slot<'t>> {
+fn start_search<'t, T: Tables>(
+    tables: &'t T,
+    rule: &'t Rule,
+    case: &Case,
+) -> Option<Search<'t, impl Cells<'t> + use<'t, T>>> {
     let layout = tables.layout();
     (layout.key_words != 0 && rule.keying.slots != 0).then_some(())?;
     let key = rule.keying.key(&case.packet, case.ifindex, layout.key_words);
-    let tag = layout.seeds.hash_words(&key, layout.key_words);
-    rule.keying.slot(&tables.flow_table(rule.buckets_id)?, tag, &key, meter)
+    let hash = layout.seeds.hash_words(&key, layout.key_words);
+    Search::start(&rule.keying, tables.flow_table(rule.buckets_id)?, hash, key)
 }
 
 /// The profile and the bucket of the rule's `total`.
@@ -83,6 +93,12 @@ pub(crate) fn total<'t>(tables: &'t impl Tables, rule: &Rule) -> Option<(&'t Pro
     (tables.layout().has_totals && rule.has_total).then_some(())?;
     let holder = checked(tables.rule(rule.total_holder))?;
     Some((&holder.profiles.total, &checked(tables.rule_state(holder.buckets_id))?.total))
+}
+
+#[inline(always)]
+fn meter_now(tables: &impl Tables, rule: &Rule, case: &mut Case) -> Meter {
+    case.read_clock(tables);
+    meter(tables, rule, case)
 }
 
 #[inline(always)]

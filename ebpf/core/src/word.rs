@@ -30,6 +30,15 @@ impl Word {
         }
     }
 
+    /// With no read. On the host it does nothing.
+    #[inline(always)]
+    pub(crate) fn clear_top_byte(&self) {
+        if cfg!(sluis_bpf) {
+            // SAFETY: the last of the word's eight little-endian bytes, which has interior mutability.
+            unsafe { self.0.as_ptr().cast::<u8>().add(7).write_volatile(0) }
+        }
+    }
+
     /// Stores `new` if the word still holds `expected`. Returns what it held.
     #[inline(always)]
     pub fn compare_and_swap(&self, expected: u64, new: u64) -> u64 {

@@ -4,11 +4,14 @@
 //! placed by its hash, which also stands for the key. A full bucket equals no bucket, so a new key
 //! may take its slot at no loss. A bucket that is not full is never evicted.
 
+mod search;
+
 use bytemuck::{Pod, Zeroable};
 
+pub use self::search::{Search, Slot};
 use crate::{
-    hash::{KEY_WORDS, reduce},
-    meter::{Buckets, Meter},
+    hash::KEY_WORDS,
+    meter::Buckets,
     packet::{Packet, Wide},
     size::{Size, Unit},
     tables::checked,
@@ -17,9 +20,6 @@ use crate::{
 
 /// Slots in a set. A table's slot count is a multiple of it.
 pub const SET_SLOTS: u32 = 4;
-const PROBED_SETS: u32 = 4;
-/// The distances between a key's sets. Short ones keep them in one page of memory.
-const STRIDES: u32 = 4;
 
 /// The element of a table of `n` slots. Cells `0..n` are the slots. The keys are kept apart, for
 /// display only: cell `n + slot` has the addresses and, in a wide table, `2n + slot` the rest.
@@ -29,7 +29,7 @@ pub struct Cell {
     /// The key's hash; 0 in a slot that was never used.
     pub tag: Word,
     pub buckets: Buckets,
-    /// Since the key took the slot: bytes, or packets if the rule counts those.
+    /// Since the key took the slot: bytes, or packets if the rule counts those. It may wrap from 2^56 on.
     pub offered: Word,
 }
 
@@ -38,6 +38,12 @@ impl Cell {
     #[inline(always)]
     pub fn note_offered(&self, size: Size, unit: Unit) {
         self.offered.set(self.offered.get() + u64::from(if unit == Unit::Bits { size.bytes } else { size.frames }));
+    }
+
+    /// BPF has no prefetch, and reading the clock waits for every load before it. It waits for no store.
+    #[inline(always)]
+    fn start_fetching(&self) {
+        self.offered.clear_top_byte();
     }
 
     #[inline(always)]
@@ -118,21 +124,6 @@ pub struct Keying {
     pub masks: [Key; 2],
 }
 
-#[derive(Clone, Copy)]
-pub struct Slot<'t> {
-    pub index: u32,
-    pub cell: &'t Cell,
-}
-
-enum Found<'t> {
-    Own(Slot<'t>),
-    /// With the tag that it had.
-    Vacant {
-        index: u32,
-        tag: u64,
-    },
-}
-
 impl Keying {
     pub fn cell_count(&self) -> u32 {
         self.slots * self.cells_per_slot
@@ -153,83 +144,6 @@ impl Keying {
             _ => bytemuck::cast::<_, [u64; KEY_WORDS]>(Key::of(packet, ifindex))[position] & mask[position],
         };
         [word(0), word(1), word(2), word(3), word(4), word(5)]
-    }
-
-    /// The key's slot, which it takes now if it has none. `None` if all that it may use are busy.
-    #[inline(always)]
-    pub fn slot<'t>(
-        &self,
-        cells: &impl Cells<'t>,
-        hash: u64,
-        key: &[u64; KEY_WORDS],
-        meter: &Meter,
-    ) -> Option<Slot<'t>> {
-        let tag = hash | 1;
-        // Nearly every packet ends here.
-        let first = reduce((tag >> 32) as u32, self.slots / SET_SLOTS);
-        let first_set = cells.set(first)?;
-        if let Some((index, cell)) = (first * SET_SLOTS..).zip(first_set).find(|(_, cell)| cell.tag.get() == tag) {
-            return Some(Slot { index, cell });
-        }
-        // Losing a slot to another key on another CPU is no reason to overflow: look once more.
-        for _ in 0..2 {
-            let (index, seen_tag) = match self.probe(cells, (first, first_set), tag, meter)? {
-                Found::Own(slot) => return Some(slot),
-                Found::Vacant { index, tag } => (index, tag),
-            };
-            let cell = cells.cell(index)?;
-            let found_tag = cell.tag.compare_and_swap(seen_tag, tag);
-            if found_tag == seen_tag {
-                cell.offered.set(0);
-                self.store_key(cells, index, key);
-            } else if found_tag != tag {
-                continue;
-            }
-            return Some(Slot { index, cell });
-        }
-        None
-    }
-
-    /// The slot that holds `tag`, else an unused one, else the one idle for longest.
-    /// The choice does not depend on the time, so CPUs that race for one new key meet in one slot.
-    #[inline(always)]
-    fn probe<'t>(
-        &self,
-        cells: &impl Cells<'t>,
-        (mut set, first_set): (u32, &'t Set),
-        tag: u64,
-        meter: &Meter,
-    ) -> Option<Found<'t>> {
-        let sets = self.slots / SET_SLOTS;
-        let (mut idlest, mut idlest_tokens) = ((0, 0), -1);
-        for probe in 0..PROBED_SETS {
-            for (index, cell) in (set * SET_SLOTS..).zip(if probe == 0 { first_set } else { cells.set(set)? }) {
-                // Buckets before tag: whoever sees the charge of a slot's new owner sees the owner too.
-                let idle_tokens = meter.idle_tokens(&cell.buckets);
-                match cell.tag.get() {
-                    seen if seen == tag => return Some(Found::Own(Slot { index, cell })),
-                    // Slots fill in probe order and never empty, so the key cannot lie past an unused one.
-                    0 => return Some(Found::Vacant { index, tag: 0 }),
-                    seen if idle_tokens > idlest_tokens => (idlest, idlest_tokens) = ((index, seen), idle_tokens),
-                    _ => {}
-                }
-            }
-            set += reduce(tag as u32, (sets / 2).min(STRIDES)) * 2 + 1;
-            set -= if set >= sets { sets } else { 0 };
-        }
-        (idlest_tokens >= 0).then_some(Found::Vacant { index: idlest.0, tag: idlest.1 })
-    }
-
-    #[inline(always)]
-    fn store_key<'t>(&self, cells: &impl Cells<'t>, index: u32, key: &[u64; KEY_WORDS]) -> Option<()> {
-        for (word, value) in cells.cell(self.slots + index)?.words().into_iter().zip(key) {
-            word.set(*value);
-        }
-        (self.cells_per_slot > 2).then_some(())?;
-        let [ports_and_vlans, interface_and_mark, ..] = cells.cell(2 * self.slots + index)?.words();
-        ports_and_vlans.set(key[4]);
-        interface_and_mark.set(key[5]);
-        Some(())
     }
 
     /// The key that last took a slot.

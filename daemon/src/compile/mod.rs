@@ -103,7 +103,7 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
         let queue =
             machine.sites.get(&(interface.index, direction)).map(|site| site.queue(interface)).unwrap_or_default();
         links.push(Link {
-            first_rules: [rows[0], rows[1]].map(|row| index.words[row as usize + 1]),
+            first_row_words: [rows[0], rows[1]].map(|row| index.words[row as usize + 1]),
             rows,
             catch_all: catch_all.map_or(NO_RULE, |(_, position)| position),
             queue,
@@ -137,7 +137,8 @@ pub fn compile(policy: &Policy, mut index: Index, machine: &Machine) -> Compiled
     let (subscribers, subscriber_height) =
         tree::of_prefixes(&mut index.words, policy.subscribers.prefixes.iter().map(leaf));
     let screen = screen::build(&mut index.words, &policy.screened);
-    let [first_link, second_link] = [0, 1].map(|index| links.get(index).copied().unwrap_or_else(Link::zeroed));
+    let no_link = Link { catch_all: NO_RULE, ..Link::zeroed() };
+    let [first_link, second_link] = [0, 1].map(|index| links.get(index).copied().unwrap_or(no_link));
     let anchors = Anchors {
         link_root: link_tree.root,
         first_link_keys,

@@ -8,7 +8,7 @@ use crate::{clock::Clock, word::Word};
 
 pub const MAX_BURST_TOKENS: u64 = 1 << 46;
 
-/// No bucket lacks 2^this tokens of being full. One that seems to has wrapped round during a long idle time.
+/// No real debt takes a bucket this far under its brim. One that seems to has wrapped round during a long idle time.
 const MAX_LACK_LOG2_TOKENS: u32 = 49;
 
 /// A rate with its burst. It is shared by all the buckets that run at that rate.
@@ -89,12 +89,12 @@ impl Supply {
 
     #[inline(always)]
     fn level_at(self, spent: u64) -> i64 {
-        if self.spills(spent) { self.burst } else { self.burst - spent.wrapping_sub(self.spent_if_full) as i64 }
+        if self.is_over_brim(spent) { self.burst } else { self.burst - spent.wrapping_sub(self.spent_if_full) as i64 }
     }
 
     /// Whether [`Supply::spilled`] is above 0, in one comparison.
     #[inline(always)]
-    fn spills(self, spent: u64) -> bool {
+    fn is_over_brim(self, spent: u64) -> bool {
         spent.wrapping_sub(self.spent_if_full) >> MAX_LACK_LOG2_TOKENS != 0
     }
 
@@ -138,7 +138,7 @@ impl Supply {
         // Spill what is above the brim. Losing this race means that another CPU just did so; a
         // second try covers a winner whose time was stale.
         for _ in 0..2 {
-            if !self.spills(spent) {
+            if !self.is_over_brim(spent) {
                 break;
             }
             let found = bucket.compare_and_swap(spent, self.spent_if_full.wrapping_add_signed(tokens));

@@ -132,7 +132,7 @@ pub fn classify(tables: &impl Tables, link: &Link, packet: &Packet) -> Option<u3
 /// With up to 64 rules no row need be kept, and a packet that no rule wants is let go early.
 #[inline(always)]
 fn classify_in_one_word(tables: &impl Tables, link: &Link, packet: &Packet) -> Option<u32> {
-    let mut rules = if packet.is_ipv6 { link.first_rules[1] } else { link.first_rules[0] };
+    let mut rules = if packet.is_ipv6 { link.first_row_words[1] } else { link.first_row_words[0] };
     for_each_named_field!(tables.layout(), |field| {
         let mut accepting = tables.word(select_row(tables, field, field.value(packet), packet)? + 1)?;
         if field == Field::Port {

@@ -63,12 +63,13 @@ pub fn decide_in(case: &mut Case, tables: &impl Tables, frame: &mut impl Frame, 
 /// such a packet cannot need. On `None` it has done nothing.
 #[inline(always)]
 pub fn decide_plain(tables: &impl Tables, frame: &mut impl Frame, direction: Direction) -> Option<Verdict> {
-    let mut ipv4 = Case::default();
-    let link = open_case(&mut ipv4, tables, frame, direction)?;
+    let mut case = Case::default();
+    let link = open_case(&mut case, tables, frame, direction)?;
     (link.has_ethernet_header && Size::is_surely_single(frame, PLAIN_IP_OFFSET, link.mtu_bytes)).then_some(())?;
-    ipv4.size = Size::of_single_frame(frame);
-    // Each family gets a copy of the rest, in which its constants fold.
-    let mut ipv6 = ipv4;
+    case.size = Size::of_single_frame(frame);
+    // Each family gets a copy of the rest, in which its constants fold. Neither reads the VLAN ids or
+    // the mark, which no flat policy looks at.
+    let (mut ipv4, mut ipv6) = (case, case);
     if read_plain_ipv4(&frame.at_hand(), &mut ipv4.packet) {
         return Some(decide_parsed(tables, frame, link, &mut ipv4, direction));
     }

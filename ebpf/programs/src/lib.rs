@@ -3,8 +3,8 @@
 #![no_std]
 
 mod hold;
+mod linear;
 mod maps;
-mod peek;
 mod stages;
 mod tc;
 mod xdp;

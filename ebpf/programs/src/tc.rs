@@ -28,8 +28,8 @@ use sluis_core::{
 
 use crate::{
     hold::{NOTE_DROP, hold_here, hold_on_ifb, leave_note, redirect_to_ifb},
+    linear::LinearPart,
     maps::{STAGED, decide_flat},
-    peek::LinearPart,
     stages::{borrow, borrow_mut},
 };
 

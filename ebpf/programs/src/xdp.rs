@@ -20,8 +20,8 @@ use sluis_core::{
 };
 
 use crate::{
+    linear::LinearPart,
     maps::{STAGED, decide_flat},
-    peek::LinearPart,
     stages::borrow_mut,
 };
 

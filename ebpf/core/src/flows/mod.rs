@@ -29,7 +29,7 @@ pub struct Cell {
     /// The key's hash; 0 in a slot that was never used.
     pub tag: Word,
     pub buckets: Buckets,
-    /// Since the key took the slot: bytes, or packets if the rule counts those. It may wrap from 2^56 on.
+    /// Since the key took the slot: bytes, or packets if the rule counts those.
     pub offered: Word,
 }
 
@@ -40,7 +40,8 @@ impl Cell {
         self.offered.set(self.offered.get() + u64::from(if unit == Unit::Bits { size.bytes } else { size.frames }));
     }
 
-    /// BPF has no prefetch, and reading the clock waits for every load before it. It waits for no store.
+    /// BPF has no prefetch, and reading the clock waits for every load before it. It waits for no store, so this
+    /// stores a byte that is 0 anyway until `offered` reaches 2^56.
     #[inline(always)]
     fn start_fetching(&self) {
         self.offered.clear_top_byte();

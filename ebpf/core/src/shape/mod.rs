@@ -54,8 +54,9 @@ pub fn lane_class(first_class: u32, slot: u32, is_sparse: bool) -> u32 {
 const LIGHT_SHARE_OF_TYPICAL: u64 = 8;
 /// With no queue, a flow is light if it uses at most this share of the rate.
 const LIGHT_SHARE_OF_RATE: u64 = 16;
-/// One signal can cost a whole aggregate. BBR takes a loss of a fifth for a policer, and then stays under its rate.
-const SENT_PER_SIGNALLED: i64 = 8;
+/// Between two signals to a TCP flow, its bucket mints this many times what one costs, which can be a whole
+/// aggregate. BBR mistakes a loss of a fifth for a policer, and then stays under the rate.
+const MINTED_PER_SIGNALLED: i64 = 8;
 /// A 64 kB aggregate, with the headers of its segments.
 const AGGREGATE_BITS: u64 = 8 * 72_000;
 
@@ -95,7 +96,7 @@ pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
     // and BBR, which ignores them, would time out.
     let rounds_x4 = (own_backlog / (frame_tokens as u64).max(1)).min(8);
     let rest_ns = can_yield.then_some(match case.packet.protocol {
-        protocol::TCP => (wait_ns * rounds_x4 / 4).max(wait_for(-tokens * SENT_PER_SIGNALLED, cir)),
+        protocol::TCP => (wait_ns * rounds_x4 / 4).max(wait_for(-tokens * MINTED_PER_SIGNALLED, cir)),
         _ => 0,
     });
     // A sparse packet does not wait, so it may run up more debt: neither a full queue nor the debt

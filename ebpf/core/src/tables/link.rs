@@ -18,6 +18,7 @@ impl Direction {
     }
 }
 
+/// In place of a rule's index.
 pub const NO_RULE: u32 = u32::MAX;
 
 /// One direction of one interface.
@@ -25,7 +26,7 @@ pub const NO_RULE: u32 = u32::MAX;
 #[repr(C)]
 pub struct Link {
     /// The first word of its rows for IPv4 and IPv6. With up to 64 rules, that is all of them.
-    pub first_rules: [u64; 2],
+    pub first_row_words: [u64; 2],
     /// Its rules: those for IPv4, for IPv6, and for a packet whose version is unreadable.
     pub rows: [u32; 3],
     /// Its first rule if that has no `match`, and else [`NO_RULE`].

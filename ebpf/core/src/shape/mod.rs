@@ -92,6 +92,9 @@ pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
     let own_backlog =
         ((usage >> 10) * (wait_ns.min(shaping.max_delay_ns) >> 10)) >> (shaping.window_log2_ns.wrapping_sub(20) & 63);
     let can_yield = usage >= typical_usage - typical_usage / 8 && own_backlog >= frame_tokens as u64 * 7 / 4;
+    // Senders on this machine stop growing once they have a few aggregates queued. That can leave
+    // the queue just under the target for good, with shares that are uneven.
+    let target_ns = shaping.target_ns >> u32::from(usage > typical_usage + typical_usage / 8);
     // TCP takes up to two round trips to show that it has yielded. More signals would only be losses,
     // and BBR, which ignores them, would time out.
     let rounds_x4 = (own_backlog / (frame_tokens as u64).max(1)).min(8);
@@ -104,7 +107,7 @@ pub fn shape(tables: &impl Tables, case: &Case) -> Option<Ruling> {
     let headroom_ns = shaping.max_delay_ns + wait_for(-(typical_usage.min(AGGREGATE_BITS) as i64), cir);
     let fate = match wait_ns > shaping.max_delay_ns + if is_sparse { headroom_ns } else { 0 } {
         true => Fate::Drop,
-        false if !flow.is_signalled(wait_ns, shaping.target_ns, rest_ns, now_ns) => Fate::Queue,
+        false if !flow.is_signalled(wait_ns, target_ns, rest_ns, now_ns) => Fate::Queue,
         false if is_ecn_capable(&case.packet) => Fate::Mark,
         false => Fate::Drop,
     };

@@ -10,7 +10,7 @@ use sluis_core::{
     bucket::Profile,
     case::SHARED_SLOT,
     shape::{CLASSES_PER_KEY, key_class, lane_class},
-    share::PRIORITIES,
+    share::{PRIORITIES, backlog::HTB_BURST_DIVISOR},
 };
 
 use super::{
@@ -123,9 +123,9 @@ impl<'a> Builder<'a> {
         let group = |index: usize| {
             let profiles = &rules[index].profiles;
             let class = shared(&profiles.guarantee, &profiles.committed, parent_of(index), 1.0);
-            // The program holds part of a group's burst back. HTB must not run ahead of it.
-            let class =
-                HtbClass { rate_burst_ns: class.rate_burst_ns / 4, ceil_burst_ns: class.ceil_burst_ns / 4, ..class };
+            let [rate_burst_ns, ceil_burst_ns] =
+                [class.rate_burst_ns, class.ceil_burst_ns].map(|ns| ns / HTB_BURST_DIVISOR);
+            let class = HtbClass { rate_burst_ns, ceil_burst_ns, ..class };
             (self.blocks[&index].first, self.with_steady_ceiling(class, index))
         };
 

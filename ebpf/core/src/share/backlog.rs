@@ -17,6 +17,9 @@ use crate::{
     word::Word,
 };
 
+/// The program holds part of a group's burst back, and HTB must not run ahead of it. So HTB's is this much smaller.
+pub const HTB_BURST_DIVISOR: u64 = 4;
+
 #[derive(Debug, Default, Zeroable)]
 #[repr(C)]
 pub struct Backlog {
@@ -34,8 +37,8 @@ pub struct Backlog {
 #[repr(C)]
 pub struct Turn {
     pub wait_ns: u64,
-    /// From its departure to that of the next; 0 if the child has no queue.
-    gap_ns: u64,
+    /// From now until the next may leave; 0 if the child has no queue.
+    next_wait_ns: u64,
 }
 
 /// What a child has to settle with its ancestors, in tokens.
@@ -102,15 +105,24 @@ pub fn take_turn(tables: &impl Tables, case: &Case, dues: &Dues) -> Option<Turn>
     backlog.unsettled.add(cost.charged - guaranteed - borrowed);
 
     let pace_bps = ((paid * (NS_PER_S >> 9)) >> (window_log2_ns.wrapping_sub(9) & 63)).max(seat.floor_bps);
+    let (parent, queued_ns) = (tables.rule(seat.parent)?, backlog.tail_ns.get().saturating_sub(now_ns));
     // HTB sets the pace by itself.
     if tables.link(case.link_index)?.queue.htb_handle != 0 {
-        return Some(Turn { wait_ns: wait_for(borrowed - debt, pace_bps), gap_ns: 0 });
+        let wait_ns = wait_for(borrowed - debt, pace_bps);
+        if ceil_bps(parent) >= ceil_bps(rule) {
+            return Some(Turn { wait_ns, next_wait_ns: 0 });
+        }
+        // What it has borrowed may still be queued, which its own bucket, being faster than the parent, does not show.
+        let next_wait_ns = queued_ns + wait_for(-cost.charged, ceil_bps(parent));
+        let burst_ns =
+            wait_for(-((parent.profiles.committed.burst_tokens / HTB_BURST_DIVISOR) as i64), ceil_bps(parent));
+        return Some(Turn { wait_ns: wait_ns.max(queued_ns.saturating_sub(burst_ns)), next_wait_ns });
     }
     // What it is owed will come as fast as its ceiling allows.
-    let lender = &tables.rule_state(tables.rule(seat.parent)?.buckets_id)?.lender;
+    let lender = &tables.rule_state(parent.buckets_id)?.lender;
     let owed_ticks = if seat.is_outranked(lender, now_ns) { 0 } else { seat.lag_ticks(lender, &member.tag).max(0) };
     let payoff_ns = wait_for((owed_ticks as u64 / seat.ticks_per_token.max(1)) as i64 + borrowed - debt, pace_bps);
-    Some(turn(rule, cost.charged, pace_bps, backlog.tail_ns.get().saturating_sub(now_ns), payoff_ns))
+    Some(turn(rule, cost.charged, pace_bps, queued_ns, payoff_ns))
 }
 
 /// `payoff_ns` is how long the debt takes to pay at `pace_bps`.
@@ -122,12 +134,12 @@ fn turn(rule: &Rule, tokens: i64, pace_bps: u64, wait_ns: u64, payoff_ns: u64) -
     }
     // Any pace at all would take a child with no guarantee ever further past its parent's rate.
     if guarantee_bps == 0 && payoff_ns > 2 * rule.shaping.max_delay_ns + wait_for(-2 * tokens, pace_bps) {
-        return Turn { wait_ns: payoff_ns, gap_ns: 0 };
+        return Turn { wait_ns: payoff_ns, next_wait_ns: 0 };
     }
     let even_gap_ns = wait_for(-tokens, pace_bps);
     let stretch = (payoff_ns.min(1 << 50) * 256 / wait_ns.max(even_gap_ns).max(1)).min(2 * 256);
     let gap_ns = (even_gap_ns * stretch / 256).min(wait_for(-tokens, guarantee_bps));
-    Turn { wait_ns, gap_ns: gap_ns.max(wait_for(-tokens, ceil_bps(rule))) }
+    Turn { wait_ns, next_wait_ns: wait_ns + gap_ns.max(wait_for(-tokens, ceil_bps(rule))) }
 }
 
 #[inline(always)]
@@ -138,9 +150,8 @@ fn ceil_bps(rule: &Rule) -> u64 {
 /// For a packet that is queued.
 #[inline(always)]
 pub(crate) fn stay(tables: &impl Tables, rule: &Rule, case: &Case) -> Option<()> {
-    let Turn { wait_ns, gap_ns } = case.turn;
-    (gap_ns != 0).then_some(())?;
-    case.member(tables, rule).map(|member| member.backlog.tail_ns.set(case.now_ns + wait_ns + gap_ns))
+    (case.turn.next_wait_ns != 0).then_some(())?;
+    case.member(tables, rule).map(|member| member.backlog.tail_ns.set(case.now_ns + case.turn.next_wait_ns))
 }
 
 /// For a packet that is dropped after all.

@@ -2,6 +2,7 @@
 
 use std::{fs, os::unix::fs::symlink, thread::sleep, time::Duration};
 
+use aya::maps::{Array, Map, MapData, MapInfo};
 use rustix::process::Signal;
 use sluis_lab::{
     MBIT,
@@ -9,6 +10,7 @@ use sluis_lab::{
     process::Process,
     topology::Network,
     udp::{self, Flow},
+    wait_until,
 };
 
 use crate::support::{DIRECTIONS, configuration, directions_for, names_in, on_both_backends, policy, tcx_programs};
@@ -81,6 +83,34 @@ fn a_kill_at_any_moment_of_a_start_or_a_change_is_survived() {
     assert_eq!(packets(&sluis.rule("kept"), "dropped"), 10 + 24 * 5);
     sluis.stop_with(Signal::TERM);
     assert_eq!((configuration(namespace, "rx0"), names_in(&sluis.state_dir())), (untouched, vec![]));
+}
+
+/// The kernel's ids for the tables of the `per` rules.
+fn flow_table_ids(sluis: &Instance) -> Vec<u32> {
+    let pinned = MapData::from_pin(sluis.state_dir().join("bpf/FLOW_TABLE_IDS")).unwrap();
+    let ids = Array::<_, u64>::try_from(Map::Array(pinned)).unwrap();
+    ids.iter().map(|id| id.unwrap() as u32).filter(|&id| id != 0).collect()
+}
+
+#[test]
+fn a_new_daemon_keeps_the_tables_of_its_rules_and_frees_the_others() {
+    let network = Network::pair();
+    let keyed = |port: u32| {
+        let keys =
+            format!(r#"match = {{ dst-port = {port} }}; cir = "1bit"; bc = "12500B"; per = "src"; max-flows = 8"#);
+        rule(&format!("port-{port}"), "rx0", "ingress", &keys)
+    };
+    let mut sluis = Instance::running(&network.receiver.namespace, &(1..=600).map(keyed).collect::<String>());
+    assert_eq!(udp::send(&network, [Flow::burst(300, 6)])[0].received(), 6);
+    let before = flow_table_ids(&sluis);
+    assert_eq!(before.len(), 600);
+
+    sluis.stop_with(Signal::KILL);
+    sluis.start(&keyed(300));
+    assert_eq!(udp::send(&network, [Flow::burst(300, 20)])[0].received(), 4);
+    let kept = flow_table_ids(&sluis);
+    assert_eq!(kept.len(), 1);
+    wait_until("the other tables are freed", || before.iter().filter(|&&id| MapInfo::from_id(id).is_ok()).eq(&kept));
 }
 
 #[test]

@@ -16,11 +16,13 @@ pub fn prepare(datapath: &mut DataPath, rules: &[Rule], inheritances: &[Inherita
     for (rule, _) in rules().filter(|(_, inheritance)| !matches!(inheritance, Inheritance::Everything(_))) {
         states[rule.buckets_id as usize].words().for_each(|word| word.set(0));
     }
-    let keeps_table = |rule: &Rule, inheritance: &Inheritance| {
-        matches!(inheritance, Inheritance::Everything(_)) && datapath.has_flow_table(rule.buckets_id)
-    };
-    let needy = rules().filter(|(rule, inheritance)| rule.keying.slots > 0 && !keeps_table(rule, inheritance));
-    datapath.create_flow_tables(&needy.map(|(rule, _)| (rule.buckets_id, rule.keying.cell_count())).collect::<Vec<_>>())
+    let mut new_tables = Vec::new();
+    for (rule, inheritance) in rules().filter(|(rule, _)| rule.keying.slots > 0) {
+        if !(matches!(inheritance, Inheritance::Everything(_)) && datapath.has_flow_table(rule.buckets_id)?) {
+            new_tables.push((rule.buckets_id, rule.keying.cell_count()));
+        }
+    }
+    datapath.create_flow_tables(&new_tables)
 }
 
 /// Moves the buckets that are not full to the rule's new table, as late as possible: what the old

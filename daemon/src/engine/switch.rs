@@ -220,8 +220,7 @@ fn remove_flow_tables(
     kept: &BTreeMap<String, Placement>,
 ) -> Result<()> {
     let kept_ids = buckets_ids(kept);
-    let mut unused = ids.into_iter().filter(|&id| !kept_ids.contains(&id) && datapath.has_flow_table(id));
-    unused.try_for_each(|id| datapath.remove_flow_table(id))
+    datapath.remove_flow_tables(ids.into_iter().filter(|id| !kept_ids.contains(id)))
 }
 
 /// Makes each rule count on from the clocks of the rule whose buckets it inherits.

@@ -1,5 +1,5 @@
 //! The `bpf` commands that aya does not offer in the form we need: links by interface index, which
-//! a rename cannot race, and many map updates for the price of one RCU grace period.
+//! a rename cannot race, and changes to an array of maps from any thread.
 
 use std::{
     ffi::CString,
@@ -98,17 +98,6 @@ pub fn remove_map(outer: BorrowedFd, index: u32) -> io::Result<()> {
     request.__bindgen_anon_2.key = &raw const index as u64;
     // SAFETY: the key is four bytes, as the map's are, and outlives the call.
     unsafe { bpf(bpf_cmd::BPF_MAP_DELETE_ELEM, &mut request) }.map(drop)
-}
-
-/// The id of the map at `index` in the array of maps `outer`.
-pub fn map_id_at(outer: BorrowedFd, index: u32) -> io::Result<u32> {
-    let mut id = 0u32;
-    let mut request = blank();
-    request.__bindgen_anon_2.map_fd = number(outer);
-    request.__bindgen_anon_2.key = &raw const index as u64;
-    request.__bindgen_anon_2.__bindgen_anon_1.value = &raw mut id as u64;
-    // SAFETY: key and value are four bytes, as the map's are, and outlive the call.
-    unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_ELEM, &mut request) }.map(|_| id)
 }
 
 fn number(descriptor: BorrowedFd) -> u32 {

@@ -23,7 +23,10 @@ use sluis_core::{
     word::Word,
 };
 
-use super::{bpf, mapped::Mapped};
+use super::{
+    mapped::Mapped,
+    shelf::{MapIds, Shelf},
+};
 use crate::compile::Compiled;
 
 static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sluis.bpf.o"));
@@ -31,8 +34,18 @@ static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sluis.b
 const OWN_MAPS: [&str; 4] = ["WORDS", "LINKS", "RULES", "COHORTS"];
 const ANCHORS_SECTION: &str = ".data.anchors";
 /// The maps that outlive a policy.
-const SHARED_MAPS: [&str; 8] =
-    ["BUCKETS", "ACCOUNTS", "LANES", "QUEUED_FLOWS", "FLOW_TABLES", "FRAGMENTS", "COUNTERS", "TOTALS"];
+const SHARED_MAPS: [&str; 10] = [
+    "BUCKETS",
+    "ACCOUNTS",
+    "ACCOUNT_IDS",
+    "LANES",
+    "QUEUED_FLOWS",
+    "FLOW_TABLES",
+    "FLOW_TABLE_IDS",
+    "FRAGMENTS",
+    "COUNTERS",
+    "TOTALS",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProgramKind {
@@ -226,22 +239,21 @@ impl DataPath {
 
     /// Those that there are, in order.
     pub fn account_pages(&self) -> Result<Vec<Mapped<Account>>> {
-        account_pages(self.map("ACCOUNTS")?)
+        account_pages(&self.accounts()?.ids)
     }
 
     /// The same, of an instance that has no policy loaded yet.
     pub fn pinned_account_pages(pins: &Path) -> Result<Vec<Mapped<Account>>> {
-        let pin = pins.join("ACCOUNTS");
-        if pin.exists() { account_pages(&MapData::from_pin(pin)?) } else { Ok(Vec::new()) }
+        let pin = pins.join("ACCOUNT_IDS");
+        if pin.exists() { account_pages(&MapIds::new(&MapData::from_pin(pin)?)?) } else { Ok(Vec::new()) }
     }
 
     pub fn add_account_pages(&self, numbers: Range<u32>) -> Result<()> {
         let create = |_| Array::<_, [u64; size_of::<Account>() / 8]>::create(ACCOUNTS_PER_PAGE, BPF_F_MMAPABLE);
         let pages: Result<Vec<_>, _> = numbers.clone().map(create).collect();
         let pages = pages.context("the kernel has no memory for the subscribers")?;
-        let entries: Vec<_> = numbers.zip(&pages).map(|(number, page)| (number, page.map().fd().as_fd())).collect();
-        bpf::insert_maps(self.map("ACCOUNTS")?.fd().as_fd(), &entries)
-            .context("cannot install the subscribers' accounts")
+        let entries: Vec<_> = numbers.zip(&pages).map(|(number, page)| (number, page.map())).collect();
+        self.accounts()?.insert(&entries).context("cannot install the subscribers' accounts")
     }
 
     /// Makes an empty table for each pair of a `buckets_id` and a cell count.
@@ -256,23 +268,24 @@ impl DataPath {
             };
             let maps: Result<Vec<_>, _> = batch.iter().map(create).collect();
             let maps = maps.context("the kernel has no memory for a flow table; lower `max-flows`")?;
-            let entries: Vec<_> = batch.iter().zip(&maps).map(|(&(id, _), map)| (id, map.map().fd().as_fd())).collect();
-            bpf::insert_maps(self.flow_tables()?, &entries).context("cannot install the flow tables")?;
+            let entries: Vec<_> = batch.iter().zip(&maps).map(|(&(id, _), map)| (id, map.map())).collect();
+            self.flow_tables()?.insert(&entries).context("cannot install the flow tables")?;
         }
         Ok(())
     }
 
     pub fn flow_table(&self, buckets_id: u32) -> Result<Mapped<Cell>> {
-        let table = MapData::from_id(bpf::map_id_at(self.flow_tables()?, buckets_id)?)?;
+        let table = self.flow_tables()?.ids.open(buckets_id)?.context("a flow table is missing")?;
         Ok(Mapped::<Set>::new(&table)?.flattened())
     }
 
-    pub fn has_flow_table(&self, buckets_id: u32) -> bool {
-        self.flow_tables().is_ok_and(|tables| bpf::map_id_at(tables, buckets_id).is_ok())
+    pub fn has_flow_table(&self, buckets_id: u32) -> Result<bool> {
+        Ok(self.flow_tables()?.ids.open(buckets_id)?.is_some())
     }
 
-    pub fn remove_flow_table(&self, buckets_id: u32) -> Result<()> {
-        Ok(bpf::remove_map(self.flow_tables()?, buckets_id)?)
+    /// Ids that have no table are passed over.
+    pub fn remove_flow_tables(&self, buckets_ids: impl Iterator<Item = u32>) -> Result<()> {
+        self.flow_tables()?.remove(buckets_ids)
     }
 
     pub fn counters(&self, counters_id: u32) -> Result<RuleCounters> {
@@ -306,8 +319,12 @@ impl DataPath {
         Ok(sum[0])
     }
 
-    fn flow_tables(&self) -> Result<BorrowedFd<'_>> {
-        Ok(self.map("FLOW_TABLES")?.fd().as_fd())
+    fn flow_tables(&self) -> Result<Shelf<'_>> {
+        Ok(Shelf { maps: self.map("FLOW_TABLES")?.fd().as_fd(), ids: MapIds::new(self.map("FLOW_TABLE_IDS")?)? })
+    }
+
+    fn accounts(&self) -> Result<Shelf<'_>> {
+        Ok(Shelf { maps: self.map("ACCOUNTS")?.fd().as_fd(), ids: MapIds::new(self.map("ACCOUNT_IDS")?)? })
     }
 
     fn map(&self, name: &str) -> Result<&MapData> {
@@ -318,7 +335,6 @@ impl DataPath {
     }
 }
 
-fn account_pages(directory: &MapData) -> Result<Vec<Mapped<Account>>> {
-    let ids = (0..ACCOUNT_PAGES).map_while(|number| bpf::map_id_at(directory.fd().as_fd(), number).ok());
-    ids.map(|id| Ok(Mapped::new(&MapData::from_id(id)?)?)).collect()
+fn account_pages(ids: &MapIds) -> Result<Vec<Mapped<Account>>> {
+    (0..ACCOUNT_PAGES).map_while(|number| ids.open(number).transpose()).map(|page| Ok(Mapped::new(&page?)?)).collect()
 }

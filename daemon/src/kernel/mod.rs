@@ -11,5 +11,6 @@ pub mod interfaces;
 pub mod mapped;
 pub mod netlink;
 pub mod qdiscs;
+mod shelf;
 pub mod system;
 pub mod tc;

@@ -74,6 +74,11 @@ static QUEUED_FLOWS: Array<FlowEntry, { QUEUED_FLOW_SLOTS as usize }> = Array::n
 static COUNTERS: PerCpuArray<RuleCounters, { RULE_IDS as usize }> = PerCpuArray::new();
 #[btf_map]
 static TOTALS: PerCpuArray<Totals, 1> = PerCpuArray::new();
+// Only the daemon uses these: the ids of the maps in the two arrays of maps.
+#[btf_map]
+static ACCOUNT_IDS: Array<Word, { ACCOUNT_PAGES as usize }, MAPPED> = Array::new();
+#[btf_map]
+static FLOW_TABLE_IDS: Array<Word, { RULE_IDS as usize + 1 }, MAPPED> = Array::new();
 /// A flat program has no room left for it on its 512 bytes of stack.
 #[btf_map]
 static CASE: PerCpuArray<Case, 1> = PerCpuArray::new();

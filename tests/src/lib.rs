@@ -42,18 +42,21 @@ pub fn sampled<T>(cases: impl IntoIterator<Item = T>, turn: usize) -> impl Itera
     cases.into_iter().zip(turn..).filter(move |(_, position)| !is_abridged || position % 2 == 0).map(|(case, _)| case)
 }
 
+const PATIENCE: Duration = Duration::from_secs(30);
+
 /// Polls until `condition` holds, and returns how long that took.
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) -> Duration {
     let start = Instant::now();
-    // An emulated clock leaps ahead while the guest waits for the host's files, so tries count too.
-    let mut tries = 0;
-    while !condition() {
-        tries += 1;
-        assert!(start.elapsed() < Duration::from_secs(30) || tries < 100, "gave up waiting until {what}");
+    loop {
+        // A condition that blocks for long has hung too, even if it then holds.
+        let (holds, waited) = (condition(), start.elapsed());
+        assert!(waited < PATIENCE, "gave up waiting until {what}");
+        if holds {
+            return waited;
+        }
         thread::sleep(Duration::from_millis(10));
     }
-    start.elapsed()
 }
 
 #[track_caller]

@@ -35,8 +35,12 @@ pub const GIT: Tool = tool("git", "git", "git");
 pub const KMOD: Tool = tool("depmod", "kmod", "kmod");
 pub const XZ: Tool = tool("xz", "xz-utils", "xz");
 
+pub fn find(program: &str) -> Option<PathBuf> {
+    env::split_paths(&search_path()).map(|folder| folder.join(program)).find(|path| path.is_file())
+}
+
 pub fn is_installed(program: &str) -> bool {
-    env::split_paths(&search_path()).any(|folder| folder.join(program).is_file())
+    find(program).is_some()
 }
 
 pub fn install_missing(tools: &[Tool]) -> Result<()> {

@@ -33,6 +33,12 @@ impl Unpacked {
         self.folder.join(format!("boot/vmlinuz-{}", self.release))
     }
 
+    /// What `modprobe` looks names up in.
+    pub fn module_indexes(&self) -> [PathBuf; 4] {
+        let folder = self.folder.join("lib/modules").join(&self.release);
+        ["alias", "builtin", "dep", "symbols"].map(|index| folder.join(format!("modules.{index}.bin")))
+    }
+
     /// The files of `modules` and of all that they need, in loading order.
     pub fn modules_for(&self, modules: &[&str]) -> Result<Vec<PathBuf>> {
         let mut modprobe = tool("modprobe");

@@ -1,8 +1,9 @@
 //! Runs a program of this machine on a stock Debian kernel, in QEMU with software emulation.
 //!
-//! The guest sees the host's files read-only, and has no network card.
+//! The guest has no network card, and cannot write to the host's files.
 
 mod debian;
+mod files;
 
 use std::{
     fs::{self, File},
@@ -23,13 +24,15 @@ use crate::{
 };
 
 const EXIT_MARK: &str = "guest exit status: ";
+const HOST_FILES: &str = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
 const TIMEOUT: &str = "3h";
 
 #[derive(Clone, Copy)]
 pub enum Clock {
-    /// Two CPUs that really race, on the host's time.
+    /// Two CPUs that really race, on the host's time and with the host's files.
     Real,
     /// One CPU, and each instruction takes a nanosecond: rates hold however busy the host is.
+    /// The guest has only the copies that [`files`] lists.
     Counted,
 }
 
@@ -61,6 +64,9 @@ impl Machine {
         });
         let [program, sluis] = copies;
         let (program, sluis) = (program?, sluis?);
+        if let Clock::Counted = clock {
+            files::copy_into(&folder.path().join("root/host"), [&program, &sluis], &self.kernel)?;
+        }
         let variables = [format!("PATH={}", search_path()), format!("{BINARY_VARIABLE}={}", sluis.display())];
         let switches = switches.iter().chain([&EMULATED_VARIABLE]).map(|name| format!("{name}=1"));
         let variables: Vec<_> = variables.into_iter().chain(switches).collect();
@@ -96,23 +102,15 @@ impl Machine {
     fn write_initramfs(&self, folder: &Path, command: &str) -> Result<PathBuf> {
         let (root, archive, busybox) =
             (folder.join("root"), folder.join("initramfs"), self.emulator.join("bin/busybox"));
-        fs::create_dir(&root)?;
+        fs::create_dir_all(&root)?;
         fs::copy(&busybox, root.join("busybox"))?;
         for (position, module) in self.kernel.modules_for(&["virtio_pci", "9pnet_virtio", "9p"])?.iter().enumerate() {
             let unpacked = File::create(root.join(format!("{position:02}.ko")))?;
             succeed(Command::new("xz").args(["--decompress", "--stdout", "--force"]).arg(module).stdout(unpacked))?;
         }
         let modules = quoted(&self.kernel.folder.display().to_string());
-        let programs =
-            ["program", "sluis"].map(|name| quoted(&format!("/host{}", folder.join(name).display()))).join(" ");
         let scripts = [
-            (
-                "init",
-                include_str!("init.sh")
-                    .replace("@COMMAND@", command)
-                    .replace("@EXIT_MARK@", EXIT_MARK)
-                    .replace("@PROGRAMS@", &programs),
-            ),
+            ("init", include_str!("init.sh").replace("@COMMAND@", command).replace("@EXIT_MARK@", EXIT_MARK)),
             (
                 "modprobe",
                 format!("#!/busybox sh\nexec /busybox chroot /host /sbin/modprobe --dirname {modules} \"$@\"\n"),
@@ -122,7 +120,7 @@ impl Machine {
             fs::write(root.join(name), script)?;
             fs::set_permissions(root.join(name), fs::Permissions::from_mode(0o755))?;
         }
-        let pack = r#"ls | "$0" cpio -o -H newc 2>/dev/null"#;
+        let pack = r#"find . | "$0" cpio -o -H newc 2>/dev/null"#;
         succeed(Command::new("sh").args(["-c", pack]).arg(busybox).current_dir(root).stdout(File::create(&archive)?))?;
         Ok(archive)
     }
@@ -137,10 +135,9 @@ impl Machine {
         qemu.arg("-L").arg(within("usr/share/qemu")).arg("-L").arg(within("usr/share/seabios"));
         qemu.args("-nodefaults -no-reboot -nic none -display none -serial stdio -m 2G -accel tcg".split(' '));
         qemu.args(match clock {
-            Clock::Real => ["-smp", "2"],
-            Clock::Counted => ["-icount", "shift=0,sleep=off"],
+            Clock::Real => &["-smp", "2", "-virtfs", HOST_FILES][..],
+            Clock::Counted => &["-icount", "shift=0,sleep=off"],
         });
-        qemu.args(["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"]);
         qemu.args(["-append", "console=ttyS0 loglevel=1 panic=-1 mitigations=off tsc=reliable cryptomgr.notests"]);
         qemu.arg("-kernel").arg(self.kernel.image()).arg("-initrd").arg(initramfs);
         qemu

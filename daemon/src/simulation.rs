@@ -193,6 +193,7 @@ pub struct HostFrame {
     /// More than the bytes at hand if a capture cut the packet short.
     pub length_bytes: u32,
     pub ifindex: u32,
+    pub is_local: bool,
     pub mark: u32,
     pub offloaded_tag: Option<u16>,
     pub segmentation: Segmentation,
@@ -224,6 +225,10 @@ impl Frame for HostFrame {
 
     fn reset_connection(&mut self, case: &Case, _direction: Direction) {
         reset::rewrite(self, &case.packet, case.packet.ip_offset > 0);
+    }
+
+    fn is_local(&self) -> bool {
+        self.is_local
     }
 
     fn offloaded_tag(&self) -> Option<u16> {

@@ -1,7 +1,7 @@
 //! Rates and bursts, from the policy's text to the verdict.
 
 use proptest::prelude::*;
-use sluis::simulation::HostFrame;
+use sluis::{kernel::datapath::ProgramKind, simulation::HostFrame};
 use sluis_core::{counters::Tally, frame::Segmentation};
 use sluis_lab::frames::Ip;
 
@@ -141,17 +141,51 @@ fn a_colour_aware_meter_never_improves_a_colour() {
 
 #[test]
 fn a_large_default_bucket_drops_one_flight_early_and_loses_no_token() {
-    for (bc, expects_early_loss) in [("", true), (r#"bc = "250ms""#, false)] {
-        let mut twin = Twin::tc(&[format!(r#"cir = "100mbit"; {bc}"#)]);
+    for (bc, is_local, expects_early_loss) in [("", false, true), ("", true, false), (r#"bc = "250ms""#, false, false)]
+    {
+        let mut twin = Twin::new(ProgramKind::TcEgress, &[format!(r#"cir = "100mbit"; {bc}"#)]);
         let mut first_loss_after_bytes = None;
         for step in 0..10_000 {
             twin.now_ns = SECOND + step * 2000;
-            if twin.send_frame(aggregate(2, 1460, true)).is_none() {
+            if twin.send_frame(HostFrame { is_local, ..aggregate(2, 1460, true) }).is_none() {
                 first_loss_after_bytes.get_or_insert_with(|| twin.counters(0).conform.bytes);
             }
         }
+        // Single frames take what the taper has kept from the aggregates.
+        twin.burst(&udp(1514), 8);
         assert_eq!(first_loss_after_bytes.unwrap() < 3_125_000, expects_early_loss);
         assert!(twin.counters(0).conform.bytes.abs_diff(3_125_000 + 250_000) < 2 * 1514);
+    }
+}
+
+#[test]
+fn a_default_bucket_keeps_its_last_tokens_for_small_aggregates_and_loses_none() {
+    for (bc, is_local, tapers) in [("", false, true), ("", true, false), (r#"bc = "250ms""#, false, false)] {
+        let mut twin = Twin::new(ProgramKind::TcEgress, &[format!(r#"cir = "40mbit"; {bc}"#)]);
+        let mut level_after = |segments, segment_bytes| {
+            let frame = HostFrame { is_local, ..aggregate(segments, segment_bytes, true) };
+            while twin.send_frame(frame.clone()).is_some() {}
+            1_250_000 - twin.counters(0).conform.bytes as i64
+        };
+        for (segments, segment_bytes) in [(2, 1460), (2, 446)] {
+            let (size, level) = (i64::from(segments * (segment_bytes + 54)), level_after(segments, segment_bytes));
+            assert!(if tapers { (3 * size..4 * size).contains(&level) } else { level < size }, "{level}");
+        }
+        assert!(level_after(1, 46) < 100);
+    }
+}
+
+#[test]
+fn aggregates_of_any_size_get_cir_from_a_default_bucket() {
+    for (mbit, segments) in [(1, 44), (8, 44), (8, 300), (100, 2), (100, 300)] {
+        let (mut twin, frame) = (Twin::tc(&[format!(r#"cir = "{mbit}mbit""#)]), aggregate(segments, 1460, true));
+        let step_ns = u64::from(segments) * 1514 * 8 * 1000 / mbit / 2;
+        for step in 0..=10 * SECOND / step_ns {
+            twin.now_ns = step * step_ns;
+            twin.send_to_host_only(frame.clone());
+        }
+        let beyond_cir = twin.host.counters(0).conform.bytes as i64 - (twin.now_ns * mbit / 8000) as i64;
+        assert!((0..=mbit as i64 * 31_250 + i64::from(segments) * 1514).contains(&beyond_cir), "{beyond_cir}");
     }
 }
 

@@ -16,8 +16,9 @@ pub const SECOND: u64 = 1000 * MS;
 /// A test run pretends to happen on the loopback interface, without touching it.
 const LOOPBACK: u32 = 1;
 
-/// The offsets of `mark`, `tstamp`, `gso_segs` and `gso_size` in `struct __sk_buff`, in 32-bit words.
+/// The offsets of `mark`, `ingress_ifindex`, `tstamp`, `gso_segs` and `gso_size` in `struct __sk_buff`, in 32-bit words.
 const MARK: usize = 2;
+const INGRESS_IFINDEX: usize = 9;
 const TIMESTAMP: usize = 38;
 const GSO_SEGMENTS: usize = 41;
 const GSO_SIZE: usize = 44;
@@ -158,6 +159,7 @@ pub fn run_in_kernel(program: &Program, mut frame: HostFrame, repeat: u32) -> Op
     let mut context: Context = [0; _];
     (context[MARK], context[GSO_SEGMENTS], context[GSO_SIZE]) =
         (frame.mark, frame.segmentation.segments, frame.segmentation.payload_bytes);
+    context[INGRESS_IFINDEX] = if frame.is_local { 0 } else { LOOPBACK };
     context[TIMESTAMP..][..2].copy_from_slice(bytemuck::cast_slice(&[FOREIGN_TIMESTAMP_NS]));
     let (bytes_in, context_in) = (frame.bytes.clone(), context);
     let mut options = TestRunOptions::new();

@@ -33,3 +33,8 @@ fn burst_too_small_never_at_5_mbit() {
 fn native_burst_too_small_never_from_50_to_500_mbit() {
     gets_95_percent_of_cir(&HOOKS[..3], &[50, 300, 500]);
 }
+
+#[test]
+fn native_a_local_sender_may_empty_its_bucket_at_20_and_100_mbit() {
+    gets_95_percent_of_cir(&[("egress", "tc")], &[20, 100]);
+}

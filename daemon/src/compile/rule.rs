@@ -59,7 +59,8 @@ pub fn compile_rule(rule: &Rule, node: &Node, seat: Seat, machine: &Machine) -> 
             unit: limit.cir.unit,
             is_color_aware: limit.color_aware,
             has_total: limit.total().is_some(),
-            loses_early: node.parent.is_none() && loses_early(limit, full_frame_bytes),
+            loses_early: is_left_to_us(limit, node) && limit.bursts(full_frame_bytes).bc >= early_loss::MIN_BURST_BITS,
+            tapers_bursts: is_left_to_us(limit, node),
             conform: action(limit.conform),
             exceed: action(limit.exceed),
             violate: action(limit.violate),
@@ -82,10 +83,10 @@ pub fn compile_rule(rule: &Rule, node: &Node, seat: Seat, machine: &Machine) -> 
     if rule.restricts() { compiled } else { tables::Rule { allowance_bps: u64::MAX, ..compiled } }
 }
 
-/// Only for a policer whose bucket was left to us. One with a stated `bc` is the textbook's.
-fn loses_early(limit: &Limit, full_frame_bytes: u32) -> bool {
+/// Such a policer may bend its bucket for TCP's sake. One with a stated `bc` is the textbook's.
+fn is_left_to_us(limit: &Limit, node: &Node) -> bool {
     let is_plain = Limit { per: None, overhead_bytes: 0, ..limit.clone() } == Limit::plain(limit.cir);
-    is_plain && limit.cir.unit == Unit::Bits && limit.bursts(full_frame_bytes).bc >= early_loss::MIN_BURST_BITS
+    is_plain && node.parent.is_none() && limit.cir.unit == Unit::Bits
 }
 
 fn algorithm(marker: Marker) -> Algorithm {

@@ -54,6 +54,7 @@ pub fn decide_in(case: &mut Case, tables: &impl Tables, frame: &mut impl Frame, 
         }
         fragments::track(tables, &mut case.packet);
     }
+    case.packet.is_local = direction == Direction::Egress && frame.is_local();
     case.size = Size::of(frame, &case.packet, link.mtu_bytes);
     decide_parsed(tables, frame, link, case, direction)
 }
@@ -67,6 +68,7 @@ pub fn decide_plain(tables: &impl Tables, frame: &mut impl Frame, direction: Dir
     let link = open_case(&mut case, tables, frame, direction)?;
     (link.has_ethernet_header && Size::is_surely_single(frame, PLAIN_IP_OFFSET, link.mtu_bytes)).then_some(())?;
     case.size = Size::of_single_frame(frame);
+    case.packet.is_local = direction == Direction::Egress && frame.is_local();
     // Each family gets a copy of the rest, in which its constants fold. Neither reads the VLAN ids or
     // the mark, which no flat policy looks at.
     let (mut ipv4, mut ipv6) = (case, case);

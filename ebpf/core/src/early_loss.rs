@@ -30,7 +30,8 @@ const REST_NS: u64 = 100_000_000;
 #[inline(always)]
 pub(crate) fn strikes(supply: Supply, buckets: &Buckets, case: &Case, cost: Cost) -> bool {
     let Case { ref packet, size, now_ns, .. } = *case;
-    if packet.protocol != protocol::TCP || size.bytes <= packet.header_bytes {
+    // A local socket that is told of a drop waits 200 ms, and the reserve would spill meanwhile.
+    if packet.protocol != protocol::TCP || size.bytes <= packet.header_bytes || packet.is_local {
         return false;
     }
     let since_last_ns = now_ns.wrapping_sub(buckets.second.get());

@@ -78,6 +78,12 @@ pub trait Frame: Sized {
         0
     }
 
+    /// Whether it has come in on no interface.
+    #[inline(always)]
+    fn is_local(&self) -> bool {
+        false
+    }
+
     /// Where the IP header starts on a device without Ethernet headers.
     #[inline(always)]
     fn raw_ip_offset(&self) -> u32 {

@@ -31,6 +31,7 @@ pub mod share;
 pub mod size;
 pub mod subscriber;
 pub mod tables;
+pub mod taper;
 pub mod tree;
 pub mod watch;
 pub mod word;

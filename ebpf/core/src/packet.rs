@@ -102,6 +102,8 @@ pub struct Packet {
     /// SYN without ACK.
     pub opens_connection: bool,
     pub is_neighbor_discovery: bool,
+    /// On its way out from a socket of this host.
+    pub is_local: bool,
 }
 
 impl Packet {

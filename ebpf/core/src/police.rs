@@ -7,6 +7,7 @@ use crate::{
     flows::{Cells, Search, Slot},
     meter::{Algorithm, Buckets, Color, Meter},
     tables::{Rule, RuleState, Tables, checked},
+    taper,
     word::Word,
 };
 
@@ -28,7 +29,9 @@ pub fn police(tables: &impl Tables, Taker { rule, side }: Taker, case: &mut Case
         (None, None) => &checked(tables.rule_state(rule.buckets_id))?.shared,
     };
     let cost = case.cost(rule);
-    if rule.loses_early && early_loss::strikes(meter.committed, buckets, case, cost) {
+    if rule.loses_early && early_loss::strikes(meter.committed, buckets, case, cost)
+        || rule.tapers_bursts && taper::refuses(meter.committed, &buckets.committed, case, cost)
+    {
         return Some(Color::Yellow);
     }
     let is_color_aware = layout.has_three_color_rules && rule.is_color_aware;

@@ -190,6 +190,11 @@ impl Frame for Skb {
         field!(self, priority)
     }
 
+    #[inline(always)]
+    fn is_local(&self) -> bool {
+        field!(self, ingress_ifindex) == 0
+    }
+
     /// An IP tunnel presents a packet with its outer headers still in front.
     #[inline(always)]
     fn raw_ip_offset(&self) -> u32 {

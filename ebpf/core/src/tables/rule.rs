@@ -58,9 +58,11 @@ pub struct Rule {
     pub has_total: bool,
     /// See [`early_loss`](crate::early_loss).
     pub loses_early: bool,
+    /// See [`taper`](crate::taper).
+    pub tapers_bursts: bool,
     /// It answers each new TCP connection with a reset.
     pub rejects: bool,
-    pub padding: [u8; 2],
+    pub padding: u8,
     /// The index of the rule whose `total` it draws on: itself, unless it is for a named key.
     pub total_holder: u32,
     pub conform: Action,

@@ -36,8 +36,8 @@ fn tls_serves_with_a_password_that_is_never_shown() {
     let mut node = Instance::new(&fleet.nodes[0].receiver.namespace);
     let [key, certificate] = ["key.pem", "certificate.pem"].map(|name| node.write(name, ""));
     fleet.hub.run(&format!(
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout {key} -out {certificate} -subj /CN=redis \
-         -addext subjectAltName=IP:{HUB_ADDRESS} -addext basicConstraints=CA:FALSE"
+        "openssl req -config /dev/null -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout {key} \
+         -out {certificate} -subj /CN=redis -addext subjectAltName=IP:{HUB_ADDRESS} -addext basicConstraints=CA:FALSE"
     ));
     let settings = format!(
         "port 0; tls-port 6379; tls-cert-file {certificate}; tls-key-file {key}; tls-auth-clients no; requirepass {PASSWORD}"

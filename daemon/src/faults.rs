@@ -6,38 +6,8 @@ use std::{
 };
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 
-use crate::units::print::printable;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum FaultKind {
-    /// One could not be set up, or a program ahead of ours hides its packets.
-    Interface,
-    /// A limit on a bridge does not see what the bridge forwards.
-    Bridge,
-    /// The files were refused, so another policy is in force than they hold.
-    Policy,
-    /// Something is not saved, or a file was set aside.
-    Storage,
-    Metrics,
-    Cluster,
-    /// One of the daemon's periodic tasks fails, or the data path does.
-    Daemon,
-}
-
-impl FaultKind {
-    pub const NAMES: &[(&str, Self)] = &[
-        ("interface", Self::Interface),
-        ("bridge", Self::Bridge),
-        ("policy", Self::Policy),
-        ("storage", Self::Storage),
-        ("metrics", Self::Metrics),
-        ("cluster", Self::Cluster),
-        ("daemon", Self::Daemon),
-    ];
-}
+use crate::{api::status::FaultKind, units::print::printable};
 
 /// The words of each fault, by its kind and its subject.
 type Board = BTreeMap<(FaultKind, String), String>;

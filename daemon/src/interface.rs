@@ -1,8 +1,10 @@
-//! A network interface, as far as a policy cares.
+//! A network interface, as far as sluis cares.
 
-use crate::policy::{InterfaceOptions, NamePattern, Policy, Rule, limit::STANDARD_FRAME_BYTES};
+use std::fmt;
 
 pub const ETHERNET_HEADER_BYTES: u32 = 14;
+/// An Ethernet frame at MTU 1500.
+pub const STANDARD_FRAME_BYTES: u32 = 1514;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
@@ -16,7 +18,7 @@ pub struct Interface {
     /// The ports of a bridge, or the members of a bond.
     pub members: Vec<u32>,
     /// Each of its packets also crosses one of these: the parent of a VLAN, the bond of a member, or the ports of a bridge.
-    pub carriers: Vec<u32>,
+    pub lower_devices: Vec<u32>,
     /// Whether what comes in on it survives a trip through a veth pair, which makes the kernel forget
     /// a packet's route, its security association, its conntrack entry, and that a switch has forwarded it.
     pub allows_detour: bool,
@@ -46,7 +48,7 @@ pub enum Framing {
 impl Interface {
     pub fn ethernet(index: u32, name: &str) -> Self {
         let mtu_bytes = STANDARD_FRAME_BYTES - ETHERNET_HEADER_BYTES;
-        let (altnames, members, carriers) = Default::default();
+        let (altnames, members, lower_devices) = Default::default();
         Self {
             index,
             name: name.to_owned(),
@@ -56,7 +58,7 @@ impl Interface {
             transmit_queues: 1,
             kind: Kind::Hardware,
             members,
-            carriers,
+            lower_devices,
             allows_detour: true,
         }
     }
@@ -64,23 +66,20 @@ impl Interface {
     pub fn full_frame_bytes(&self) -> u32 {
         self.mtu_bytes.saturating_add(if self.framing == Framing::Ethernet { ETHERNET_HEADER_BYTES } else { 0 })
     }
-
-    pub fn is_covered_by(&self, rule: &Rule) -> bool {
-        self.framing != Framing::Unsupported && rule.interfaces.iter().any(|pattern| self.is_named_by(pattern))
-    }
-
-    /// A glob meets only its name, so that `en*` does not come to cover an `eth0` that udev knows as `enp1s0`.
-    pub fn is_named_by(&self, pattern: &NamePattern) -> bool {
-        pattern.matches(&self.name) || self.altnames.iter().any(|altname| altname == pattern.as_str())
-    }
-
-    pub fn options(&self, policy: &Policy) -> InterfaceOptions {
-        policy.options_where(|pattern| self.is_named_by(pattern))
-    }
 }
 
-/// The largest frame on any interface of `rule`; a standard one if it has none here.
-pub fn full_frame_bytes(rule: &Rule, interfaces: &[Interface]) -> u32 {
-    let covered = interfaces.iter().filter(|interface| interface.is_covered_by(rule));
-    covered.map(Interface::full_frame_bytes).max().unwrap_or(STANDARD_FRAME_BYTES)
+/// The qdisc that holds shaped packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Backend {
+    Fq,
+    Htb,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(match self {
+            Self::Fq => "fq",
+            Self::Htb => "htb",
+        })
+    }
 }

@@ -1,25 +1,22 @@
 //! The `sluis` daemon and its commands.
 //!
-//! Data flows one way: text becomes a validated [`policy`], which [`compile`] turns into tables,
-//! which the [`engine`] puts into the [`kernel`]. Only the last step changes anything.
+//! Data flows one way: text becomes a validated [`policy`], which [`compile`] turns into tables, which the
+//! `dataplane` puts into the kernel. Each module is a layer. `docs/architecture.md` says what each may use, and
+//! `tests/cli/layers.rs` holds them to that.
 
+pub mod api;
 pub mod cli;
 pub mod compile;
-mod control;
-pub mod controllers;
-mod daemon;
-mod doctor;
-mod engine;
-mod explain;
-pub mod faults;
+pub mod control;
+mod convert;
+mod dataplane;
+mod faults;
 pub mod interface;
-pub mod kernel;
+pub mod offline;
 pub mod policy;
 pub mod problem;
-mod replay;
 pub mod report;
-pub mod simulation;
-mod state_dir;
-mod store;
-mod top;
+pub mod server;
+pub mod store;
+pub mod sys;
 pub mod units;

@@ -2,10 +2,6 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
-use crate::policy::diagnostics::Diagnostics;
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Problem {
     pub cause: String,
@@ -36,34 +32,3 @@ pub fn closest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -
         .min_by_key(|(distance, _)| *distance)
         .map(|(_, candidate)| candidate)
 }
-
-/// Bad input of any kind, put into words. This is how the daemon refuses it.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct BadInput {
-    /// A line for each problem.
-    pub error: String,
-    /// The same for a terminal, with source lines and colour.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub rendered: Option<String>,
-}
-
-impl BadInput {
-    /// `None` for a failure at run time.
-    pub fn of(error: &anyhow::Error) -> Option<Self> {
-        let rendered = match (error.downcast_ref::<Diagnostics>(), error.downcast_ref::<Self>()) {
-            (Some(errors), _) => Some(errors.render()),
-            (_, Some(refusal)) => refusal.rendered.clone(),
-            _ if error.is::<Problem>() => None,
-            _ => return None,
-        };
-        Some(Self { error: format!("{error:#}"), rendered })
-    }
-}
-
-impl fmt::Display for BadInput {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.error)
-    }
-}
-
-impl std::error::Error for BadInput {}

@@ -1,7 +1,7 @@
 //! Aggregates whose frames repeat other headers than those that a rule looks at.
 
-use sluis::{kernel::datapath::ProgramKind, simulation::HostFrame};
-use sluis_core::{counters::Tally, frame::Segmentation};
+use sluis::{offline::simulation::HostFrame, sys::programs::ProgramKind};
+use sluis_core::{maps::counters::Tally, packet::frame::Segmentation};
 use sluis_lab::frames::Ip;
 
 use crate::twin::Twin;

@@ -8,11 +8,11 @@ use std::{
 use proptest::{option, prelude::*};
 use sluis::{
     interface::Interface,
-    kernel::datapath::{DataPath, ProgramKind},
-    policy::ScreenedPrefix,
-    simulation::{HostFrame, Simulation},
+    offline::simulation::{HostFrame, Simulation},
+    policy::AclEntry,
+    sys::programs::{ProgramKind, Programs},
 };
-use sluis_core::{hash::mix, tables::Direction};
+use sluis_core::{hash::mix, packet::Direction};
 use sluis_lab::{daemon, frames::Ip};
 
 use crate::twin::{Twin, seeded};
@@ -181,7 +181,7 @@ proptest! {
     #[test]
     fn so_it_does_in_the_flat_programs(rules in prop::collection::vec(flat_rule(), 1..5), packets in prop::collection::vec(packet(), 100)) {
         let mut twin = Twin::tc(&rules.iter().map(Rule::keys).collect::<Vec<_>>());
-        prop_assume!(twin.host.compiled.layout.is_flat());
+        prop_assume!(twin.host.compiled.features.is_flat());
         for packet in packets {
             prop_assert_eq!(twin.taker(packet.frame()), rules.iter().position(|rule| rule.matches(&packet)), "{:?}", packet);
         }
@@ -198,7 +198,8 @@ fn a_rule_without_match_takes_all_only_where_it_runs_and_is_first() {
         ("ipv6", "e2", "ingress", "match = { ip-version = 6 }"),
     ];
     let text = rules.map(|(name, on, way, keys)| daemon::rule(name, on, way, &format!("cir = '1gbit'; {keys}")));
-    let policy = sluis::policy::parse(&text.concat()).unwrap_or_else(|errors| panic!("{errors}")).policy;
+    let policy =
+        sluis::store::user_files::parse_policy(&text.concat()).unwrap_or_else(|errors| panic!("{errors}")).policy;
     let interfaces = [1, 2, 3].map(|index| Interface::ethernet(index, &format!("e{index}")));
     let simulation = Simulation::new(&policy, &interfaces);
     let taker = |ifindex, direction, port| {
@@ -258,13 +259,12 @@ fn the_verifier_accepts_a_policy_that_uses_everything() {
     rules.push("cir = '1mbit'; exceed = 'shape'; per = 'src'; total = '9mbit'; parent = 'g3'; enabled = false".into());
     rules.push("cir = '1mbit'; per = 'src'; scope = 'cluster'; breaker = 'b'; fallback = 'reject'".into());
     let mut policy = Twin::policy(ProgramKind::TcIngress, &tables, &rules);
-    let screened =
-        |(prefix, ends_ns): (&str, u64)| ScreenedPrefix { prefix: prefix.parse().unwrap(), blocks: true, ends_ns };
-    policy.screened = [("10.0.0.0/8", 9), ("10.0.0.1/32", 8), ("fd00::1/128", 7)].map(screened).into();
+    let acl = |(prefix, ends_ns): (&str, u64)| AclEntry { prefix: prefix.parse().unwrap(), blocks: true, ends_ns };
+    policy.acl = [("10.0.0.0/8", 9), ("10.0.0.1/32", 8), ("fd00::1/128", 7)].map(acl).into();
     let mut compiled = Simulation::new(&policy, &[Interface::ethernet(1, "lo")]).compiled;
-    (compiled.layout.has_lanes, compiled.layout.has_stacked_links) = (true, true);
-    compiled.layout.has_ipsec = sluis::kernel::features::has_ipsec();
-    let mut datapath = DataPath::new(&compiled, None).unwrap();
+    (compiled.features.has_htb_slots, compiled.features.has_stacked_devices) = (true, true);
+    compiled.features.has_ipsec = sluis::sys::features::has_ipsec();
+    let mut datapath = Programs::new(&compiled.tables(), None).unwrap();
     for program in [
         ProgramKind::TcIngress,
         ProgramKind::TcEgress,

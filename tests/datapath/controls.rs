@@ -3,14 +3,14 @@
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use sluis::{
     interface::Interface,
-    kernel::datapath::ProgramKind,
+    offline::simulation::Simulation,
     policy::{
-        Policy,
+        EntryId, Policy,
         throttle::{Throttle, WHOLE},
     },
-    simulation::Simulation,
+    sys::programs::ProgramKind,
 };
-use sluis_core::{Verdict, tables::Direction};
+use sluis_core::{packet::Direction, pipeline::Verdict};
 use sluis_lab::{assert_within, frames::Ip};
 
 use crate::twin::{MS, SECOND, Twin};
@@ -42,7 +42,7 @@ fn assert_rates<const N: usize>(measured: [f64; N], expected: [f64; N]) {
 }
 
 fn throttled(mut policy: Policy, key: &str, throttle: Throttle) -> Policy {
-    policy.throttle(&[(key.to_owned(), throttle)].into(), &[]);
+    policy.throttle(&[(EntryId::decode(key).unwrap(), throttle)].into(), &[]);
     policy
 }
 
@@ -93,7 +93,9 @@ fn a_lease_lapses_to_the_fallback_without_the_daemon() {
     for (tables, keys, key) in cases {
         let throttle = Throttle { lapse_surcharge: 512, ..Throttle::default() };
         let policy = throttled(Twin::policy(ProgramKind::TcIngress, tables, &[keys]), key, throttle);
-        let mut twin = Twin::of_policy(ProgramKind::TcIngress, &Policy { lease_ends_ns: 3 * SECOND, ..policy });
+        let mut twin = Twin::of_policy(ProgramKind::TcIngress, &policy);
+        twin.host.lease_ends_ns = 3 * SECOND;
+        twin.kernel.set_lease_end(3 * SECOND).unwrap();
         assert_rates(rates(&mut twin, [from("10.0.0.1", 1)]), [6.0]);
         assert_rates(rates(&mut twin, [from("10.0.0.1", 1)]), [2.0]);
     }

@@ -1,8 +1,8 @@
 //! Random trees of groups, against a model that pours rates like water.
 
 use proptest::prelude::*;
-use sluis::{interface::Interface, kernel::datapath::ProgramKind, policy::Policy, simulation::Simulation};
-use sluis_core::{Verdict, tables::Direction};
+use sluis::{interface::Interface, offline::simulation::Simulation, policy::Policy, sys::programs::ProgramKind};
+use sluis_core::{packet::Direction, pipeline::Verdict};
 use sluis_lab::{MBIT, frames::Ip};
 
 use crate::twin::{MS, SECOND, Twin, seeded};
@@ -133,7 +133,7 @@ impl Tree {
             let leaves_ns = match simulation.decide(&mut frames[leaf], Direction::Egress, time_ns) {
                 Verdict::Drop => continue,
                 Verdict::Pass => time_ns,
-                Verdict::Hold { departure_ns, .. } => departure_ns,
+                Verdict::Enqueue { departure_ns, .. } => departure_ns,
             };
             self.path(leaf).for_each(|node| departures[node].push((leaves_ns, 8 * self.0[leaf].frame_bytes as u64)));
         }

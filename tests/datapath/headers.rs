@@ -1,8 +1,8 @@
 //! Encapsulations, odd headers, fragments, and packets that cannot be read.
 
 use proptest::prelude::*;
-use sluis::{kernel::datapath::ProgramKind, simulation::HostFrame};
-use sluis_core::parse::{MAX_EXTENSION_HEADERS, MAX_LABELS, MAX_TAGS};
+use sluis::{api::counters::RuleCounters, offline::simulation::HostFrame, sys::programs::ProgramKind};
+use sluis_core::packet::parse::{MAX_EXTENSION_HEADERS, MAX_LABELS, MAX_TAGS};
 use sluis_lab::frames::{Ip, Link};
 
 use crate::twin::{SECOND, Twin, seeded};
@@ -189,7 +189,7 @@ proptest! {
             frame.truncate(length);
             twin.passes(&frame);
         }
-        let taken: u64 = (0..2).map(|position| sluis::report::offered(&twin.counters(position)).packets).sum();
+        let taken: u64 = (0..2).map(|position| RuleCounters::from(twin.counters(position)).offered().packets).sum();
         prop_assert_eq!(taken + twin.host.totals().unmatched.packets, 500);
     }
 }

@@ -1,6 +1,6 @@
 //! Rules with `per`.
 
-use sluis::simulation::HostFrame;
+use sluis::offline::simulation::HostFrame;
 use sluis_lab::frames::Ip;
 
 use crate::twin::{MS, SECOND, Twin};

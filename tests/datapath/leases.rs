@@ -2,13 +2,13 @@
 
 use proptest::prelude::*;
 use sluis::{
-    controllers::cluster::{
+    control::cluster::{
         demand::{Demand, Usage},
         lease::{Leases, Scope},
-        protocol::Request,
-        store::{SCRIPT, keys},
+        protocol::{Request, SCRIPT},
     },
     policy::throttle::WHOLE,
+    server::redis::keys,
 };
 use sluis_lab::{
     namespace::Namespace,

@@ -1,6 +1,7 @@
 //! The kernel programs on a virtual clock, through `BPF_PROG_TEST_RUN`. Every packet also goes
 //! through the host build of the core, and the two must agree. Needs root.
 
+mod acl;
 mod actions;
 mod aggregates;
 mod classifier;
@@ -11,7 +12,6 @@ mod keys;
 mod leases;
 mod races;
 mod rates;
-mod screen;
 mod senders;
 mod shaping;
 mod subscribers;

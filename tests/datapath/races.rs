@@ -3,7 +3,7 @@
 use std::{sync::Barrier, thread};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use sluis::kernel::datapath::ProgramKind;
+use sluis::sys::programs::ProgramKind;
 use sluis_lab::frames::Ip;
 
 use crate::twin::{SECOND, Twin, run_in_kernel};
@@ -37,7 +37,7 @@ fn races_keep_the_bound_and_lose_no_count() {
     for per in ["", r#"per = "src"; max-flows = 16"#] {
         let mut twin = Twin::tc(&[format!(r#"cir = "1000pps"; bc = "3000pkt"; {per}"#)]);
         let sent = race(&mut twin);
-        let counters = twin.kernel.counters(0).unwrap();
+        let counters = twin.kernel.maps.counters(0).unwrap();
         assert_eq!(
             (counters.conform.packets, counters.exceed.packets),
             (ROUNDS * 3000, ROUNDS * (sent - 3000)),
@@ -51,6 +51,6 @@ fn races_drop_nothing_under_the_rate() {
     let packets = u64::from(sched_getaffinity(None).unwrap().count()) * PACKETS_PER_CPU;
     let mut twin = Twin::tc(&[format!(r#"cir = "1Mpps"; bc = "{packets}pkt"; per = "src""#)]);
     let sent = race(&mut twin);
-    let counters = twin.kernel.counters(0).unwrap();
+    let counters = twin.kernel.maps.counters(0).unwrap();
     assert_eq!((counters.conform.packets, counters.dropped.packets), (ROUNDS * sent, 0));
 }

@@ -1,8 +1,8 @@
 //! Rates and bursts, from the policy's text to the verdict.
 
 use proptest::prelude::*;
-use sluis::{kernel::datapath::ProgramKind, simulation::HostFrame};
-use sluis_core::{counters::Tally, frame::Segmentation};
+use sluis::{api::counters::RuleCounters, offline::simulation::HostFrame, sys::programs::ProgramKind};
+use sluis_core::{maps::counters::Tally, packet::frame::Segmentation};
 use sluis_lab::frames::Ip;
 
 use crate::twin::{MS, SECOND, Twin, seeded};
@@ -243,7 +243,7 @@ proptest! {
                 twin.now_ns += pause_bits * SECOND / bits_per_s / 4;
                 twin.passes(&Ip::udp("10.0.0.1", "10.0.0.2", port, 9, frame_bytes).with_traffic_class(class).frame());
             }
-            prop_assert_eq!(sluis::report::offered(&twin.counters(0)).packets, 300);
+            prop_assert_eq!(RuleCounters::from(twin.counters(0)).offered().packets, 300);
         }
     }
 }

@@ -4,10 +4,14 @@ use std::{cmp::Reverse, collections::BinaryHeap};
 
 use sluis::{
     interface::Interface,
-    kernel::datapath::ProgramKind,
-    simulation::{HostFrame, Simulation},
+    offline::simulation::{HostFrame, Simulation},
+    sys::programs::ProgramKind,
 };
-use sluis_core::{Verdict, frame::Segmentation, hash::mix, tables::Direction};
+use sluis_core::{
+    hash::mix,
+    packet::{Direction, frame::Segmentation},
+    pipeline::Verdict,
+};
 use sluis_lab::{assert_within, frames::Ip};
 
 use crate::twin::{MS, SECOND, Twin};
@@ -45,7 +49,7 @@ impl Sender {
         let (mut answers, segments) = (Vec::new(), self.segments.min(self.window as u32 / 2));
         while self.in_flight + segments <= self.window as u32 {
             match simulation.decide(&mut self.aggregate(segments), Direction::Egress, now_ns) {
-                Verdict::Hold { departure_ns, .. } => {
+                Verdict::Enqueue { departure_ns, .. } => {
                     self.tail_ns = self.tail_ns.max(departure_ns);
                     self.window += f64::from(segments) / self.window;
                     self.measured_bits += if now_ns > WARM_UP_NS { f64::from(segments) * FRAME_BITS } else { 0.0 };

@@ -1,7 +1,7 @@
 //! The shaper's decisions on a virtual clock.
 
 use proptest::prelude::*;
-use sluis::kernel::datapath::ProgramKind;
+use sluis::sys::programs::ProgramKind;
 use sluis_lab::frames::Ip;
 
 use crate::twin::{MS, SECOND, Twin, seeded};

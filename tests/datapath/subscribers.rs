@@ -1,6 +1,7 @@
 //! Subscribers and their plans, on a virtual clock.
 
-use sluis::kernel::datapath::{DataPath, ProgramKind};
+use sluis::sys::programs::{ProgramKind, Programs};
+use sluis_core::error::Error;
 use sluis_lab::{assert_within, frames::Ip};
 
 use crate::twin::{MS, SECOND, Twin};
@@ -35,8 +36,10 @@ fn all_prefixes_share_one_bucket_the_longest_wins_and_rules_come_first() {
         assert_eq!([frame("10.0.0.1", 53), frame("10.1.0.0", 9)].map(|frame| twin.burst(&frame, 12)), [12, 12]);
         assert_eq!((twin.counters(0).conform.packets, twin.host.totals().unmatched.packets), (12, 12));
 
-        let pages = twin.kernel.account_pages().unwrap();
-        for side in pages[0][..2].iter().map(|account| &account.sides[usize::from(program == ProgramKind::TcEgress)]) {
+        let pages = twin.kernel.maps.account_pages().unwrap();
+        for side in
+            pages[0][..2].iter().map(|account| &account.directions[usize::from(program == ProgramKind::TcEgress)])
+        {
             assert_eq!(
                 [&side.passed.bytes, &side.dropped.packets].map(|word| word.get() as usize),
                 [1000 * burst, 12 - burst]
@@ -50,14 +53,15 @@ fn a_packet_whose_account_is_missing_counts_as_a_failed_lookup_and_not_as_unmatc
     for program in [ProgramKind::TcIngress, ProgramKind::Xdp] {
         let mut twin = with_subscribers(program, "[plan.p]\nup = { cir = '1bit' }", "ann,p,,10.0.0.1\n", &[]);
         twin.host.accounts.clear();
-        twin.kernel = DataPath::new(&twin.host.compiled, None).unwrap();
+        twin.kernel = Programs::new(&twin.host.compiled.tables(), None).unwrap();
         twin.kernel.load(program).unwrap();
         assert_eq!(
             ["10.0.0.1", "10.0.0.2"].map(|src| twin.burst(&Ip::udp(src, "10.9.9.9", 9, 9, 1000).frame(), 5)),
             [5, 5]
         );
-        let (failed, unmatched) = (twin.kernel.failed_lookups().unwrap(), twin.kernel.totals().unwrap().unmatched);
-        assert_eq!((failed, failed.bytes, unmatched.packets), (*twin.host.failed_lookups.borrow(), 5000, 5));
+        let (failed, unmatched) =
+            (twin.kernel.maps.errors(Error::MissingAccount).unwrap(), twin.kernel.maps.totals().unwrap().unmatched);
+        assert_eq!((failed, failed.bytes, unmatched.packets), (twin.host.errors(Error::MissingAccount), 5000, 5));
     }
 }
 

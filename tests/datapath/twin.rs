@@ -4,11 +4,11 @@ use aya::programs::{Program, TestRun, TestRunOptions};
 use proptest::test_runner::{Config, RngSeed};
 use sluis::{
     interface::Interface,
-    kernel::datapath::{DataPath, ProgramKind},
+    offline::simulation::{HostFrame, Simulation},
     policy::Policy,
-    simulation::{HostFrame, Simulation},
+    sys::programs::{ProgramKind, Programs},
 };
-use sluis_core::{Verdict, counters::RuleCounters, tables::Direction};
+use sluis_core::{error::Error, maps::counters::RuleCounters, packet::Direction, pipeline::Verdict};
 use sluis_lab::daemon::rule;
 
 pub const MS: u64 = 1_000_000;
@@ -33,7 +33,7 @@ pub fn seeded(cases: u32) -> Config {
 
 pub struct Twin {
     pub host: Simulation,
-    pub kernel: DataPath,
+    pub kernel: Programs,
     program: ProgramKind,
     pub now_ns: u64,
 }
@@ -65,20 +65,24 @@ impl Twin {
             .iter()
             .enumerate()
             .map(|(position, keys)| rule(&position.to_string(), "lo", direction, keys.as_ref()));
-        sluis::policy::parse(&(rules.collect::<String>() + tables)).unwrap_or_else(|errors| panic!("{errors}")).policy
+        sluis::store::user_files::parse_policy(&(rules.collect::<String>() + tables))
+            .unwrap_or_else(|errors| panic!("{errors}"))
+            .policy
     }
 
     pub fn of_policy(program: ProgramKind, policy: &Policy) -> Self {
         let mut host = Simulation::new(policy, &[Interface::ethernet(LOOPBACK, "lo")]);
-        host.compiled.layout.has_virtual_clock = true;
+        host.compiled.features.has_virtual_clock = true;
 
-        let mut kernel = DataPath::new(&host.compiled, None).expect("this needs root: run it with `cargo xtask test`");
+        let mut kernel =
+            Programs::new(&host.compiled.tables(), None).expect("this needs root: run it with `cargo xtask test`");
         let keyed = host.compiled.rules.iter().filter(|rule| rule.keying.slots > 0);
         kernel
-            .create_flow_tables(&keyed.map(|rule| (rule.buckets_id, rule.keying.cell_count())).collect::<Vec<_>>())
+            .maps
+            .create_flow_tables(&keyed.map(|rule| (rule.buckets_id, rule.keying.blocks())).collect::<Vec<_>>())
             .unwrap();
         if !host.accounts.is_empty() {
-            kernel.add_account_pages(0..1).unwrap();
+            kernel.maps.add_account_pages(0..1).unwrap();
         }
         kernel.load(program).unwrap();
         Self { host, kernel, program, now_ns: 0 }
@@ -116,7 +120,7 @@ impl Twin {
         match self.host.decide(&mut frame, direction, self.now_ns) {
             Verdict::Drop => None,
             Verdict::Pass => Some((frame, FOREIGN_TIMESTAMP_NS)),
-            Verdict::Hold { departure_ns, .. } => Some((frame, departure_ns)),
+            Verdict::Enqueue { departure_ns, .. } => Some((frame, departure_ns)),
         }
     }
 
@@ -147,8 +151,9 @@ impl Twin {
 
     #[track_caller]
     pub fn counters(&self, position: usize) -> RuleCounters {
-        assert_eq!(self.kernel.totals().unwrap(), self.host.totals());
-        assert_eq!(self.kernel.counters(position as u32).unwrap(), self.host.counters(position));
+        assert!(Error::all().all(|error| self.kernel.maps.errors(error).unwrap() == self.host.errors(error)));
+        assert_eq!(self.kernel.maps.totals().unwrap(), self.host.totals());
+        assert_eq!(self.kernel.maps.counters(position as u32).unwrap(), self.host.counters(position));
         self.host.counters(position)
     }
 }

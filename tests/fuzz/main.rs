@@ -5,17 +5,13 @@ mod mutate;
 use std::{fs, path::Path};
 
 use sluis::{
+    api::{counters::RuleCounters, status::Report},
     interface::Interface,
-    policy::{self, Policy, difference, throttle::Throttle},
-    report::{Report, offered},
-    simulation::{HostFrame, Simulation},
+    offline::simulation::{HostFrame, Simulation},
+    policy::{EntryId, Policy, difference, throttle::Throttle},
     units::{parse, print},
 };
-use sluis_core::{
-    frame::Frame,
-    packet::{Depth, Packet},
-    tables::Direction,
-};
+use sluis_core::packet::{Depth, Direction, Packet, frame::Frame};
 use sluis_lab::frames::Ip;
 
 use crate::mutate::{Random, fuzz};
@@ -42,7 +38,8 @@ fn frames() -> Vec<Vec<u8>> {
 /// Every packet is counted once.
 fn send(simulation: &Simulation, bytes: &[u8], direction: Direction, now_ns: u64) {
     let counted = || {
-        let by_rules = (0..simulation.compiled.rules.len()).map(|rule| offered(&simulation.counters(rule)).packets);
+        let by_rules = (0..simulation.compiled.rules.len())
+            .map(|rule| RuleCounters::from(simulation.counters(rule)).offered().packets);
         by_rules.sum::<u64>() + simulation.totals().unmatched.packets
     };
     let before = counted();
@@ -58,8 +55,8 @@ fn packets() {
         rule("b", "match = { syn = true }; cir = '1mbit'; breaker = 'b'; fallback = 'reject'"),
         rule("c", "per = 'src'; cir = '1mbit'; exceed = 'shape'; [breaker.b]; probe = 'tcp://b:1'"),
     ];
-    let mut policy = policy::parse(&rules.concat()).unwrap().policy;
-    policy.throttle(&[("b".to_owned(), Throttle { rejects: true, ..Throttle::default() })].into(), &[]);
+    let mut policy = sluis::store::user_files::parse_policy(&rules.concat()).unwrap().policy;
+    policy.throttle(&[(EntryId::Rule("b".to_owned()), Throttle { rejects: true, ..Throttle::default() })].into(), &[]);
     let (simulation, mut now_ns) = (Simulation::new(&policy, &[Interface::ethernet(1, "eth0")]), 0);
     let headers: &[u8] =
         b"\x81\0\0\x05|\x88\xa8\0\0|\x88\x64\x11\0\0\x01\0\x40\0\x21|\x88\x47\0\0\x01\x40|\x08\0|\x86\xdd|\
@@ -117,7 +114,7 @@ fn fuzz_files(ending: &str, name: &str, policy: &str, quick_runs: u64) {
     }
     fuzz(corpus, &words(VALUES), quick_runs, |bytes, random| {
         fs::write(folder.path().join(name), bytes).unwrap();
-        let loaded = policy::load(&folder.path().join(policy));
+        let loaded = sluis::store::user_files::load_policy(&folder.path().join(policy));
         let shown = loaded.as_ref().map_or_else(|errors| errors.render(), |loaded| loaded.warnings.render());
         assert!(!shown.contains("\u{1b}[2J") && (loaded.is_ok() || !shown.is_empty()));
         loaded.map(|loaded| compile_and_run(loaded.policy, random)).is_ok()
@@ -130,7 +127,7 @@ fn compile_and_run(mut policy: Policy, random: &mut Random) {
     let mut share = || 10u64.pow(random.below(10) as u32);
     let throttles = policy
         .entries()
-        .map(|entry| (entry.key(), Throttle { all: share(), each_key: share(), ..Throttle::default() }))
+        .map(|entry| (entry.id(), Throttle { all: share(), each_key: share(), ..Throttle::default() }))
         .collect();
     policy.throttle(&if random.below(2) == 0 { throttles } else { Default::default() }, &interfaces);
     assert!(!Report::of_policy(&policy, &interfaces).to_string().contains('\u{1b}'));

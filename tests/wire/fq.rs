@@ -8,7 +8,7 @@ use std::{
 
 use rustix::{net::sockopt::set_socket_recv_buffer_size_force, process::Signal};
 use serde_json::Value;
-use sluis::{kernel::qdiscs::root_major, policy::Backend};
+use sluis::{interface::Backend, sys::qdiscs::root_major};
 use sluis_lab::{
     daemon::{Instance, packets},
     frames::Ip,

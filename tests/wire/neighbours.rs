@@ -1,7 +1,7 @@
 //! Living beside other people's programs, filters and qdiscs.
 
 use rustix::process::Signal;
-use sluis::kernel::hooks::HookKind;
+use sluis::sys::hooks::HookKind;
 use sluis_lab::{
     daemon::{Instance, rule},
     namespace::Namespace,

@@ -3,7 +3,7 @@
 use std::{io::Write, net::UdpSocket, time::Instant};
 
 use rustix::process::Signal;
-use sluis::kernel::features::has_fq;
+use sluis::sys::features::has_fq;
 use sluis_lab::{
     MBIT,
     daemon::{Instance, packets, rule},

@@ -9,12 +9,12 @@ use std::{
 };
 
 use aya::maps::{Array, IterableMap, MapData};
-use sluis::kernel::{
+use sluis::sys::{
     bpffs,
     hooks::{self, Hook, HookKind, Hooks},
     netlink::Netlink,
 };
-use sluis_core::tables::Direction;
+use sluis_core::packet::Direction;
 use sluis_lab::{
     daemon::{Instance, rule},
     namespace::Namespace,

@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 
-use crate::{explain::Question, simulation::Place, state_dir::DEFAULT_STATE_DIR};
+use crate::{
+    api::explain::{HookChoice, Question},
+    store::state_dir::DEFAULT_STATE_DIR,
+};
 
 /// A packet policer and shaper for Linux, on eBPF. With no command, shows the status.
 #[derive(Parser)]
@@ -204,7 +207,7 @@ pub struct ReplayArguments {
     /// A pcap or pcapng file, or - for standard input
     pub capture: PathBuf,
     #[command(flatten)]
-    pub place: Place,
+    pub hook: HookChoice,
     /// Count a longer TCP or UDP packet as the frames that offloading merged into it
     #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u32).range(68..=65_535))]
     pub mtu: Option<u32>,

@@ -2,22 +2,21 @@
 
 use std::{
     env,
-    fs::{self, File},
-    os::unix::process::CommandExt,
     process::{Command, Stdio},
     time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
-use sluis_core::tables::Direction;
 
-use super::{arguments::LimitArguments, off::stop_daemon};
+use super::{arguments::LimitArguments, client, off::stop_daemon};
 use crate::{
-    control::{OverrideRequest, OverridesChanged, client},
-    daemon::overrides::{InterfaceLimit, Setting},
-    kernel::system::require_privilege,
-    report::Report,
-    state_dir::StateDir,
+    api::{
+        Direction,
+        overrides::{InterfaceLimit, OverrideRequest, OverridesChanged, Setting},
+        status::Report,
+    },
+    store::state_dir::StateDir,
+    sys::process::{require_privilege, start_in_own_session},
 };
 
 pub async fn limit(state_dir: &StateDir, arguments: LimitArguments) -> Result<OverridesChanged> {
@@ -44,17 +43,16 @@ pub async fn limit(state_dir: &StateDir, arguments: LimitArguments) -> Result<Ov
 
 async fn start_daemon(state_dir: &StateDir) -> Result<()> {
     drop(state_dir.try_lock()?);
-    let log = File::create(state_dir.log()).with_context(|| format!("cannot write {}", state_dir.log().display()))?;
+    let log = state_dir.create_log()?;
     let mut command = Command::new(env::current_exe()?);
     command.arg("--state-dir").arg(state_dir.path()).arg("--data-dir").arg(state_dir.data_dir());
     command.arg("background").current_dir("/");
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
-    // SAFETY: `setsid` is safe to call between fork and exec. It frees the daemon from our terminal.
-    unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+    start_in_own_session(&mut command);
     let mut daemon = command.spawn().context("cannot start the daemon")?;
     while client::get::<Report>(state_dir, "/v1/status").await.is_err() {
         if daemon.try_wait()?.is_some() && !client::is_listening(state_dir).await {
-            bail!("{}", fs::read_to_string(state_dir.log())?.trim().trim_start_matches("error: "));
+            bail!("{}", state_dir.read_log()?.trim().trim_start_matches("error: "));
         }
         tokio::time::sleep(Duration::from_millis(10)).await;
     }

@@ -1,9 +1,12 @@
 //! The `sluis` command.
 
 mod arguments;
+mod client;
+mod doctor;
 mod limit;
 mod logging;
 mod off;
+mod top;
 
 use std::{
     env,
@@ -20,32 +23,24 @@ use serde_json::{Value, json};
 
 use self::arguments::{AddressOverride, ApplyArguments, Arguments, Command, ReplayArguments, RuleOverride, Term};
 use crate::{
-    control::{
-        FlowsRequest, ForgetRequest, OverrideRequest, OverridesChanged, SubscriberRequest, UnbanRequest, UnsetRequest,
-        client,
+    api::{
+        BadInput,
+        apply::{Applied, ApplyRequest},
+        controls::{BanList, ForgetRequest, UnbanRequest},
+        explain::Explanation,
+        flows::{FlowsReport, FlowsRequest},
+        overrides::{OverrideRequest, OverridesChanged, Setting, UnsetRequest},
+        status::Report,
+        subscribers::{Statement, SubscriberReport, SubscriberRequest},
     },
-    daemon::{
-        self, Start,
-        files::Origin,
-        overrides::Setting,
-        reload::{Applied, ApplyRequest},
+    offline::{
+        explain::explain,
+        replay::{self, Replay},
     },
-    doctor,
-    engine::ledger::Ledger,
-    explain::{Explanation, explain},
-    kernel::{interfaces, netlink::Netlink},
-    policy::{self, Loaded},
-    problem::BadInput,
-    replay::{self, Replay},
-    report::{
-        Report,
-        controls::BanList,
-        flows::FlowsReport,
-        subscribers::{Statement, SubscriberReport},
-    },
-    state_dir::StateDir,
-    store::Store,
-    top,
+    policy::Loaded,
+    server::{self, Start},
+    store::{Store, formats::Origin, state_dir::StateDir, user_files},
+    sys::{interfaces, netlink::Netlink},
     units::print::{self, printable},
 };
 
@@ -84,11 +79,11 @@ async fn dispatch(state_dir: &Path, data_dir: Option<&Path>, command: Command, o
     match command {
         Command::Run { policy, force } => {
             let is_service = env::var_os("NOTIFY_SOCKET").is_some();
-            daemon::run(state_dir, start(Some(policy), force, is_service)?).await
+            server::run(state_dir, start(Some(policy), force, is_service)?).await
         }
         Command::Background => {
             let origin = Store::new(state_dir).load::<Origin>().filter(|_| state_dir.holds_limits());
-            daemon::run(state_dir, start(origin.unwrap_or_default().path, false, true)?).await
+            server::run(state_dir, start(origin.unwrap_or_default().path, false, true)?).await
         }
         Command::Limit(arguments) => output.print_change(limit::limit(state_dir, arguments).await?),
         Command::Check { policy } => output.print(&check(&policy)?),
@@ -166,17 +161,16 @@ async fn statement(state_dir: &StateDir) -> Result<Statement> {
     if answer.is_ok() || client::is_listening(state_dir).await {
         return answer;
     }
-    let store = Store::new(state_dir);
-    let totals = Ledger::pinned(&store)?.totals()?;
-    if totals.is_empty() { answer } else { Ok(Statement::new(totals, |_| None)) }
+    server::saved_statement(&Store::new(state_dir))?.map_or(answer, Ok)
 }
 
 fn start(typed: Option<PathBuf>, force: bool, is_unattended: bool) -> Result<Start> {
     // Files are compared with the saved ones by their whole paths, but a mistake is shown under the path as typed.
     let path = typed.as_deref().map(path::absolute).transpose()?;
-    let loaded = match path.as_deref().map(policy::load) {
+    let loaded = match path.as_deref().map(user_files::load_policy) {
         Some(Err(errors)) if !is_unattended => {
-            let as_typed = typed.filter(|typed| typed.is_relative()).and_then(|typed| policy::load(&typed).err());
+            let as_typed =
+                typed.filter(|typed| typed.is_relative()).and_then(|typed| user_files::load_policy(&typed).err());
             return Err(as_typed.unwrap_or(errors).into());
         }
         loaded => loaded,
@@ -185,8 +179,8 @@ fn start(typed: Option<PathBuf>, force: bool, is_unattended: bool) -> Result<Sta
     Ok(Start { origin: Origin { path }, loaded, force, is_unattended })
 }
 
-fn replay(ReplayArguments { policy, capture, place, mtu, plot }: ReplayArguments) -> Result<Replay> {
-    let replay = replay::run(&load_policy(&policy)?.policy, &capture, &place, mtu, plot.as_deref())?;
+fn replay(ReplayArguments { policy, capture, hook, mtu, plot }: ReplayArguments) -> Result<Replay> {
+    let replay = replay::run(&load_policy(&policy)?.policy, &capture, &hook, mtu, plot.as_deref())?;
     warn(&replay.report.warnings);
     Ok(replay)
 }
@@ -196,7 +190,7 @@ fn warn(warnings: &[String]) {
 }
 
 fn load_policy(path: &Path) -> Result<Loaded> {
-    let loaded = policy::load(path)?;
+    let loaded = user_files::load_policy(path)?;
     anstream::eprint!("{}", loaded.warnings.render());
     Ok(loaded)
 }

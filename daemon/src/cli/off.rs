@@ -2,24 +2,21 @@
 
 use std::{
     fmt,
-    path::Path,
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 use serde::{Serialize, de::IgnoredAny};
 
+use super::client::{self, Silence};
 use crate::{
-    control::client::{self, Silence},
-    controllers::{cluster::Standing, memory::Memory},
-    daemon::{
-        files::{Origin, PolicyCopy, Unconfirmed},
-        overrides::Overrides,
+    dataplane::DataPlane,
+    store::{
+        Store,
+        formats::{Origin, PolicyCopy, SavedControllers, SavedMembership, SavedOverrides, Unconfirmed},
+        state_dir::{Lock, StateDir, remove_if_present},
     },
-    engine::Engine,
-    kernel::system::require_privilege,
-    state_dir::{Lock, StateDir, remove_if_present},
-    store::Store,
+    sys::process::require_privilege,
     units::print::printable,
 };
 
@@ -41,20 +38,20 @@ impl fmt::Display for Outcome {
 }
 
 pub async fn off(state_dir: &StateDir) -> Result<Outcome> {
-    if !state_dir.folders().any(Path::exists) {
+    if !state_dir.exists() {
         return Ok(Outcome { removed: false, counters: None });
     }
     require_privilege()?;
     let had_daemon = client::is_listening(state_dir).await;
     let lock = stop_daemon(state_dir).await?;
     let (store, had_leftovers) = (Store::new(state_dir), state_dir.holds_limits());
-    store.remove::<Overrides>();
+    store.remove::<SavedOverrides>();
     store.remove::<Origin>();
     store.remove::<PolicyCopy>();
     store.remove::<Unconfirmed>();
-    store.remove::<Memory>();
-    store.remove::<Standing>();
-    Engine::remove_all(&store, &lock, None)?;
+    store.remove::<SavedControllers>();
+    store.remove::<SavedMembership>();
+    DataPlane::remove_all(&store, &lock, None)?;
     remove_if_present(&state_dir.socket())?;
     remove_if_present(&state_dir.log())?;
     let counters = store.remove_unused_accounts()?.then(|| store.database().display().to_string());

@@ -1,26 +1,26 @@
 //! HTB classes that do what the buckets decide.
 //!
-//! A rule or a cohort has a top class, under that one class for each key, and under each key a
-//! bulk lane that borrows the key's rate and a sparse lane that sends at once but is charged to it.
-//! Groups are the classes above. In a group, the lanes of most rules hang directly under it.
+//! A rule or a class of subscribers has a top class, under that one class for each key, and under each key a
+//! bulk band that borrows the key's rate and a sparse band that sends at once but is charged to it.
+//! Groups are the classes above. In a group, the bands of most rules hang directly under it.
 
 use std::collections::{BTreeSet, HashMap};
 
 use sluis_core::{
-    bucket::Profile,
-    case::SHARED_SLOT,
-    shape::{CLASSES_PER_KEY, key_class, lane_class},
-    share::{PRIORITIES, backlog::HTB_BURST_DIVISOR},
+    hierarchy::backlog::HTB_BURST_DIVISOR,
+    maps::{class::PRIORITIES, context::SHARED_SLOT},
+    meter::bucket::Profile,
+    shape::htb::{CLASSES_PER_KEY, band_minor, key_minor},
 };
 
 use super::{
     Compiled, Machine,
-    queues::{Site, backlog_bytes},
+    queues::{QdiscLocation, backlog_bytes},
 };
 use crate::{
-    interface::{ETHERNET_HEADER_BYTES, Interface},
-    kernel::qdiscs::HtbClass,
-    policy::{Policy, Role, hierarchy::Hierarchy, limit::STANDARD_FRAME_BYTES},
+    interface::{ETHERNET_HEADER_BYTES, Interface, STANDARD_FRAME_BYTES},
+    policy::{Entry, Policy, hierarchy::Hierarchy},
+    sys::qdiscs::HtbClass,
     units::Rate,
 };
 
@@ -32,10 +32,10 @@ const UNLIMITED_BPS: u64 = 8_000_000_000_000;
 /// The lowest rate that HTB takes. A class at this rate lives on what it borrows.
 const BORROWING_BPS: u64 = 8;
 const LARGEST_AGGREGATE_BYTES: u64 = 512 << 10;
-/// How many subscribers can wait at once, over all cohorts. Each lane takes the kernel half a millisecond to make.
-const LANES_IN_ALL: u32 = 2048;
-/// A cohort gets this many while there are enough to go round.
-const USUAL_LANES: u32 = 64;
+/// How many subscribers can wait at once, over all their classes. Each slot takes the kernel half a millisecond to make.
+const HTB_SLOTS_IN_ALL: u32 = 2048;
+/// A class of subscribers gets this many while there are enough to go round.
+const USUAL_HTB_SLOTS: u32 = 64;
 /// The lightest child of a tree sends a frame in each turn, or what the tree sends in this time.
 const SHORTEST_TURN_NS: u64 = 100_000;
 /// Tags and tunnel headers may come on top of the MTU.
@@ -61,28 +61,31 @@ impl ClassBlock {
 /// Not placed yet.
 pub fn class_blocks(policy: &Policy, compiled: &Compiled, machine: &Machine) -> Vec<ClassBlock> {
     let Compiled { hierarchy, rules, .. } = compiled;
-    let on_htb: Vec<bool> = policy.entries().map(|entry| machine.has_htb_site(entry)).collect();
+    let on_htb: Vec<bool> = policy.entries().map(|entry| machine.is_on_htb(entry)).collect();
     let is_shaped_tree = |node| hierarchy.ancestors(node).last().is_some_and(|root| hierarchy.nodes[root].shapes);
-    let cohorts = hierarchy.cohort_nodes().map(|(index, _)| index);
-    let leaves: Vec<_> = ((0..policy.rules.len()).chain(cohorts))
+    let classes = hierarchy.class_nodes().map(|(index, _)| index);
+    let leaves: Vec<_> = ((0..policy.rules.len()).chain(classes))
         .filter(|&node| on_htb[hierarchy.nodes[node].entry] && (hierarchy.nodes[node].shapes || is_shaped_tree(node)))
         .collect();
     let groups: BTreeSet<_> = leaves.iter().flat_map(|&leaf| hierarchy.ancestors(leaf)).collect();
 
     // In powers of two, so that one more subscriber seldom changes them.
-    let shaped_cohorts = leaves.iter().filter(|&&node| node >= rules.len() && hierarchy.nodes[node].shapes).count();
-    let most_lanes = (LANES_IN_ALL / (shaped_cohorts as u32).next_power_of_two()).max(1);
+    let shaped_classes = leaves.iter().filter(|&&node| node >= rules.len() && hierarchy.nodes[node].shapes).count();
+    let most_htb_slots = (HTB_SLOTS_IN_ALL / (shaped_classes as u32).next_power_of_two()).max(1);
     let block = |index: usize| {
         let node = &hierarchy.nodes[index];
-        let keys = match policy.entry(node.entry).role {
-            Role::Group => None,
+        let keys = match policy.entry(node.entry) {
+            Entry::Group(_) => None,
             _ if !node.shapes => Some(0),
-            Role::Rule => Some(rules[node.entry].keying.slots),
-            Role::Plan => Some((2 * node.members).next_power_of_two().max(USUAL_LANES).min(most_lanes)),
+            Entry::Rule(_) => Some(rules[node.entry].keying.slots),
+            Entry::Plan(..) => Some((2 * node.members).next_power_of_two().max(USUAL_HTB_SLOTS).min(most_htb_slots)),
         };
         // HTB cannot move a class to another parent.
-        let path: Vec<_> =
-            [node.entry].into_iter().chain(hierarchy.ancestors(index)).map(|entry| policy.entry(entry).key()).collect();
+        let path: Vec<_> = [node.entry]
+            .into_iter()
+            .chain(hierarchy.ancestors(index))
+            .map(|entry| policy.entry(entry).id().encode())
+            .collect();
         ClassBlock { node: index, name: path.join("\n"), keys, first: 0 }
     };
     groups.into_iter().chain(leaves).map(block).collect()
@@ -100,9 +103,15 @@ pub struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(policy: &'a Policy, compiled: &'a Compiled, blocks: &'a [ClassBlock], machine: &Machine) -> Self {
-        let has_site = |interface: &&Interface| machine.sites.keys().any(|(index, _)| *index == interface.index);
-        let largest_frame_bytes =
-            machine.interfaces.iter().filter(has_site).map(Interface::full_frame_bytes).max().unwrap_or(0).min(1 << 16);
+        let has_qdisc = |interface: &&Interface| machine.locations.keys().any(|(index, _)| *index == interface.index);
+        let largest_frame_bytes = machine
+            .interfaces
+            .iter()
+            .filter(has_qdisc)
+            .map(Interface::full_frame_bytes)
+            .max()
+            .unwrap_or(0)
+            .min(1 << 16);
         let leaves: Vec<_> = blocks.iter().filter(|block| block.keys.is_some()).map(|block| block.node).collect();
         let turns = turns(&compiled.hierarchy, &leaves);
         Self {
@@ -114,8 +123,8 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// Those of a rule or a cohort, with those of its ancestors.
-    pub fn classes(&self, leaf: usize, interface: &Interface, site: Site) -> Vec<(u16, HtbClass)> {
+    /// Those of a rule or a class of subscribers, with those of its ancestors.
+    pub fn classes(&self, leaf: usize, interface: &Interface, location: QdiscLocation) -> Vec<(u16, HtbClass)> {
         let Compiled { hierarchy, rules, .. } = self.compiled;
         let (Some(block), node) = (self.blocks.get(&leaf), &hierarchy.nodes[leaf]) else { return Vec::new() };
         let (entry, rule) = (self.policy.entry(node.entry), &rules[node.entry]);
@@ -132,7 +141,7 @@ impl<'a> Builder<'a> {
         // HTB knows nothing of `overhead`, so its rates are scaled to agree on full frames.
         let frame_bytes = interface.full_frame_bytes();
         let queued_bytes =
-            frame_bytes + if site.queue(interface).needs_ethernet_header { ETHERNET_HEADER_BYTES } else { 0 };
+            frame_bytes + if location.queue(interface).needs_ethernet_header { ETHERNET_HEADER_BYTES } else { 0 };
         let factor =
             entry.limit().map_or(1.0, |limit| f64::from(8 * queued_bytes) / limit.frame_tokens(frame_bytes) as f64);
         let (profiles, top) = (&rule.profiles, block.first);
@@ -156,13 +165,13 @@ impl<'a> Builder<'a> {
         let slots = (0..block.keys.unwrap_or(0)).chain([SHARED_SLOT]);
         let own: Vec<_> = if node.parent.is_some() && !rule.has_total {
             // HTB skips turns of a leaf that has classes between it and its siblings.
-            let lanes = |slot| {
+            let bands = |slot| {
                 [
-                    (lane_class(top, slot, false), bulk(in_group)),
-                    (lane_class(top, slot, true), unlimited(parent_of(leaf))),
+                    (band_minor(top, slot, false), bulk(in_group)),
+                    (band_minor(top, slot, true), unlimited(parent_of(leaf))),
                 ]
             };
-            slots.flat_map(lanes).collect()
+            slots.flat_map(bands).collect()
         } else {
             let (top_class, key) = match (rule.has_total, node.parent) {
                 (true, Some(_)) => (in_group, borrowing(own_rate)),
@@ -170,11 +179,11 @@ impl<'a> Builder<'a> {
                 (false, _) => (unlimited(0), own_rate),
             };
             let of_key = |slot| {
-                let parent = key_class(top, slot);
+                let parent = key_minor(top, slot);
                 [
                     (parent, key),
-                    (lane_class(top, slot, false), bulk(borrowing(unlimited(parent)))),
-                    (lane_class(top, slot, true), unlimited(parent)),
+                    (band_minor(top, slot, false), bulk(borrowing(unlimited(parent)))),
+                    (band_minor(top, slot, true), unlimited(parent)),
                 ]
             };
             slots.flat_map(of_key).chain([(top, top_class)]).collect()

@@ -2,16 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use sluis_core::tables::{self, Direction};
+use sluis_core::{
+    maps::{hook::Queue, rule::Rule},
+    packet::Direction,
+};
 
-use super::{ClassBlock, Compiled, Machine, htb, runs_on};
+use super::{ClassBlock, Compiled, Machine, htb};
 use crate::{
-    interface::{Framing, Interface},
-    kernel::{
+    interface::{Backend, Framing, Interface},
+    policy::{Entry, Policy, limit::Limit},
+    sys::{
         fq::{DEVICE_PACKETS, FqSettings},
         qdiscs::{HtbClass, root_major},
     },
-    policy::{Backend, Policy, Rule, limit::Limit},
     units::Rate,
 };
 
@@ -20,9 +23,9 @@ const HTB_DEFAULT_KEYS: u32 = 1024;
 const HTB_MAX_KEYS: u32 = 8192;
 const MIN_FRAME_BYTES: u64 = 42;
 
-/// The device whose root qdisc holds the shaped packets of one link.
+/// The device whose root qdisc holds the shaped packets of one hook.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Site {
+pub struct QdiscLocation {
     pub backend: Backend,
     /// The interface itself on egress, and on ingress the entry end of a veth pair.
     pub device_index: u32,
@@ -37,7 +40,7 @@ pub struct Detour {
 }
 
 /// By interface index and direction.
-pub type Sites = BTreeMap<(u32, Direction), Site>;
+pub type QdiscLocations = BTreeMap<(u32, Direction), QdiscLocation>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Qdisc {
@@ -55,9 +58,9 @@ impl Qdisc {
     }
 }
 
-impl Site {
-    pub(super) fn queue(self, interface: &Interface) -> tables::Queue {
-        tables::Queue {
+impl QdiscLocation {
+    pub(super) fn queue(self, interface: &Interface) -> Queue {
+        Queue {
             entry_index: self.detour.map_or(0, |_| self.device_index),
             origin_slot: self.detour.map_or(0, |detour| detour.origin_slot),
             htb_handle: if self.backend == Backend::Htb { root_major(Backend::Htb, self.device_index) } else { 0 },
@@ -68,13 +71,13 @@ impl Site {
 }
 
 /// The interfaces of `rule` on which any rule holds packets, each with its site.
-pub fn sites_of<'a>(
-    rule: &'a Rule,
+pub fn locations_of<'a>(
+    rule: Entry<'a>,
     interfaces: &'a [Interface],
-    sites: &'a Sites,
-) -> impl Iterator<Item = (&'a Interface, Site)> {
-    let links = interfaces.iter().filter(|interface| runs_on(rule, (interface, rule.direction)));
-    links.filter_map(|interface| Some((interface, *sites.get(&(interface.index, rule.direction))?)))
+    locations: &'a QdiscLocations,
+) -> impl Iterator<Item = (&'a Interface, QdiscLocation)> {
+    let covered = interfaces.iter().filter(move |interface| rule.runs_on((interface, rule.direction())));
+    covered.filter_map(move |interface| Some((interface, *locations.get(&(interface.index, rule.direction()))?)))
 }
 
 /// How many of a rule's `slots` it keeps on HTB.
@@ -88,27 +91,29 @@ pub(super) fn htb_slots(limit: &Limit, slots: u32) -> u32 {
 
 /// The qdisc that each device needs, by its index. `blocks` have their classes placed.
 pub fn qdiscs(policy: &Policy, compiled: &Compiled, blocks: &[ClassBlock], machine: &Machine) -> BTreeMap<u32, Qdisc> {
-    let blank = |site: &Site| match site.backend {
+    let blank = |location: &QdiscLocation| match location.backend {
         Backend::Fq => Qdisc::Fq(FqSettings {
             packets: 10_000,
             packets_per_flow: 100,
             horizon_us: 10_000_000,
-            carries_unshaped: site.detour.is_none(),
+            carries_unshaped: location.detour.is_none(),
         }),
         Backend::Htb => Qdisc::Htb(BTreeMap::new()),
     };
-    let mut qdiscs: BTreeMap<_, _> = machine.sites.values().map(|site| (site.device_index, blank(site))).collect();
+    let mut qdiscs: BTreeMap<_, _> =
+        machine.locations.values().map(|location| (location.device_index, blank(location))).collect();
     let builder = htb::Builder::new(policy, compiled, blocks, machine);
     for (index, node) in compiled.hierarchy.nodes.iter().enumerate() {
         let (rule, entry) = (policy.entry(node.entry), &compiled.rules[node.entry]);
-        let sites = sites_of(rule, machine.interfaces, machine.sites);
-        let devices: BTreeMap<_, _> = sites.map(|(interface, site)| (site.device_index, (interface, site))).collect();
-        for (device_index, (interface, site)) in devices {
+        let locations = locations_of(rule, machine.interfaces, machine.locations);
+        let devices: BTreeMap<_, _> =
+            locations.map(|(interface, location)| (location.device_index, (interface, location))).collect();
+        for (device_index, (interface, location)) in devices {
             match qdiscs.get_mut(&device_index) {
                 Some(Qdisc::Fq(settings)) if rule.holds_packets() => {
                     widen(settings, entry, node.members + entry.keying.slots)
                 }
-                Some(Qdisc::Htb(classes)) => classes.extend(builder.classes(index, interface, site)),
+                Some(Qdisc::Htb(classes)) => classes.extend(builder.classes(index, interface, location)),
                 _ => {}
             }
         }
@@ -117,12 +122,12 @@ pub fn qdiscs(policy: &Policy, compiled: &Compiled, blocks: &[ClassBlock], machi
 }
 
 /// The most that one bucket lets wait, with room to spare: the qdisc should never be the one to drop.
-pub(super) fn backlog_bytes(rule: &tables::Rule) -> u64 {
+pub(super) fn backlog_bytes(rule: &Rule) -> u64 {
     let profile = &rule.profiles.committed;
     (profile.burst_tokens + Rate::bits(profile.clock.tokens_per_s()).tokens_in(2 * rule.shaping.max_delay_ns)) / 8
 }
 
-fn widen(settings: &mut FqSettings, rule: &tables::Rule, buckets: u32) {
+fn widen(settings: &mut FqSettings, rule: &Rule, buckets: u32) {
     let packets = (backlog_bytes(rule) / MIN_FRAME_BYTES + 100).min(DEVICE_PACKETS.into());
     settings.packets_per_flow = settings.packets_per_flow.max(packets as u32);
     settings.packets = (u64::from(settings.packets) + packets * u64::from(buckets)).min(DEVICE_PACKETS.into()) as u32;

@@ -1,26 +1,24 @@
-//! Turns one rule into the form that the data path reads.
+//! Turns a rule, a plan or a group into the form that the data path reads.
 
 use bytemuck::Zeroable;
 use sluis_core::{
-    bucket::Profile,
-    clock::Clock,
-    early_loss,
-    flows::{Key, Keying},
-    meter::Algorithm,
-    shape::Shaping,
-    share::Seat,
-    size::{TOKENS_PER_PACKET, Unit},
-    tables::{self, ActionKind, Profiles, RuleKind},
-    watch,
+    fair::early_loss,
+    flows::{Columns, Key, Keying},
+    maps::{
+        class::ClassParams,
+        rule::{self, ActionKind, Profiles, Rule, RuleKind},
+        shaper::Shaping,
+    },
+    meter::{Algorithm, TOKENS_PER_PACKET, Unit, bucket::Profile, clock::Clock},
 };
 
 use super::{Machine, queues::htb_slots};
 use crate::{
-    interface::full_frame_bytes,
+    interface::STANDARD_FRAME_BYTES,
     policy::{
-        Rule, Treatment,
+        Entry,
         hierarchy::Node,
-        limit::{Action, KeyPart, Limit, Marker, Per, Refill, STANDARD_FRAME_BYTES},
+        limit::{Action, KeyPart, Limit, Marker, Per, Refill},
     },
     units::{Rate, scale},
 };
@@ -30,24 +28,24 @@ const TARGET_DELAY_NS: u64 = 5_000_000;
 /// A flow's usage of a shaper is measured over this long, or over 32 frames if they take longer.
 const USAGE_WINDOW_NS: u64 = 1 << 27;
 
-/// Both its ids are the entry of `node`.
-pub fn compile_rule(rule: &Rule, node: &Node, seat: Seat, machine: &Machine) -> tables::Rule {
+/// Both its ids are the index of `node`.
+pub fn compile(entry: Entry, node: &Node, params: ClassParams, machine: &Machine) -> Rule {
     let position = node.entry as u32;
-    let full_frame_bytes = full_frame_bytes(rule, machine.interfaces);
-    let blank = tables::Rule {
+    let full_frame_bytes = entry.full_frame_bytes(machine.interfaces);
+    let blank = Rule {
         counters_id: position,
         buckets_id: position,
         total_holder: position,
-        observes: rule.observe,
-        rejects: rule.throttle.rejects,
-        seat,
-        lineage: machine.now_ns + u64::from(position) + 1,
+        observes: entry.observes(),
+        rejects: entry.throttle().rejects,
+        class: params,
+        clock_epoch: machine.now_ns + u64::from(position) + 1,
         ..Zeroable::zeroed()
     };
-    let compiled = match &rule.treatment {
-        Treatment::Allow => tables::Rule { kind: RuleKind::Allow, conform: action(Action::Pass), ..blank },
-        Treatment::Deny => tables::Rule { kind: RuleKind::Deny, exceed: action(Action::Drop), ..blank },
-        Treatment::Limit(limit) => tables::Rule {
+    let compiled = match entry.limit() {
+        None if entry.denies() => Rule { kind: RuleKind::Deny, exceed: action(Action::Drop), ..blank },
+        None => Rule { kind: RuleKind::Allow, conform: action(Action::Pass), ..blank },
+        Some(limit) => Rule {
             kind: if limit.shapes() { RuleKind::Shape } else { RuleKind::Police },
             shaping: if limit.shapes() {
                 shaping(limit, peak_rate(limit, node), full_frame_bytes)
@@ -69,18 +67,18 @@ pub fn compile_rule(rule: &Rule, node: &Node, seat: Seat, machine: &Machine) -> 
             keying: limit.per.as_ref().map_or_else(Keying::default, |per| {
                 keying(
                     per,
-                    if rule.holds_packets() && machine.has_htb_site(rule) {
+                    if entry.holds_packets() && machine.is_on_htb(entry) {
                         htb_slots(limit, per.slots())
                     } else {
                         per.slots()
                     },
-                    rule.watches_keys(),
+                    entry.watches_keys(),
                 )
             }),
             ..blank
         },
     };
-    if rule.restricts() { compiled } else { tables::Rule { allowance_bps: u64::MAX, ..compiled } }
+    if entry.restricts() { compiled } else { Rule { allowance_bps: u64::MAX, ..compiled } }
 }
 
 /// Such a policer may bend its bucket for TCP's sake. One with a stated `bc` is the textbook's.
@@ -98,7 +96,7 @@ fn algorithm(marker: Marker) -> Algorithm {
     }
 }
 
-fn action(action: Action) -> tables::Action {
+fn action(action: Action) -> rule::Action {
     let (kind, value) = match action {
         Action::Pass | Action::Shape => (ActionKind::Pass, 0),
         Action::Drop => (ActionKind::Drop, 0),
@@ -106,7 +104,7 @@ fn action(action: Action) -> tables::Action {
         Action::Dscp(dscp) => (ActionKind::Dscp, dscp.into()),
         Action::Mark(mark) => (ActionKind::Mark, mark),
     };
-    tables::Action { kind, value }
+    rule::Action { kind, value }
 }
 
 fn allowance_bps(cir: Rate) -> u64 {
@@ -156,7 +154,7 @@ fn shaping(limit: &Limit, peak: Rate, full_frame_bytes: u32) -> Shaping {
         target_ns: TARGET_DELAY_NS.max(frame_ns * 3 / 2),
         window_tokens: peak.tokens_in(window_ns),
         window_log2_ns: window_ns.ilog2(),
-        first_class: 0,
+        first_minor: 0,
     }
 }
 
@@ -181,6 +179,10 @@ fn keying(per: &Per, slots: u32, is_watched: bool) -> Keying {
     Keying {
         masks: [mask(96 + per.ipv4_prefix), mask(per.ipv6_prefix)],
         slots,
-        cells_per_slot: if is_watched { watch::CELLS_PER_SLOT } else { 2 + u32::from(is_wide) },
+        columns: match (is_watched, is_wide) {
+            (true, _) => Columns::Watch,
+            (false, true) => Columns::WholeKey,
+            (false, false) => Columns::Addresses,
+        },
     }
 }

@@ -1,7 +1,7 @@
-//! Builds the search trees of [`sluis_core::tree`].
+//! Builds the search trees of [`sluis_core::classify::tree`].
 
 use ipnet::IpNet;
-use sluis_core::tree::{AddressRoots, Branch};
+use sluis_core::maps::roots::{AddressRoots, Branch};
 
 use crate::policy::matching::{Family, address_value};
 
@@ -22,7 +22,7 @@ impl Tree {
 pub enum KeyWidth {
     /// Every key that will be looked up fits in 64 bits.
     Narrow,
-    Wide,
+    Value128,
 }
 
 /// Appends a tree to `words`. Each of `steps` is a key and the value that holds from there on; they
@@ -39,11 +39,18 @@ pub fn build(words: &mut Vec<u64>, steps: &[(u128, u64)], key_width: KeyWidth) -
             value_so_far = value;
         }
         push_step(&mut high_steps, high, build_half(words, &low_steps, false));
-        if let Some(next) = high.checked_add(1).filter(|_| key_width == KeyWidth::Wide) {
+        if let Some(next) = high.checked_add(1).filter(|_| key_width == KeyWidth::Value128) {
             push_step(&mut high_steps, next, Tree::leaf(value_so_far));
         }
     }
     build_half(words, &high_steps, true)
+}
+
+/// Leads from each key to its value, and from any other to `elsewhere`. The keys are sorted.
+pub fn of_points(words: &mut Vec<u64>, points: impl IntoIterator<Item = (u32, u64)>, elsewhere: u64) -> Tree {
+    let steps = points.into_iter().flat_map(|(key, value)| [(key.into(), value), (u128::from(key) + 1, elsewhere)]);
+    let steps: Vec<_> = [(0, elsewhere)].into_iter().chain(steps).collect();
+    build(words, &steps, KeyWidth::Narrow)
 }
 
 /// Leads to the value of the longest prefix, or to 0. `prefixes` are sorted, so each comes
@@ -58,7 +65,7 @@ pub fn of_prefixes(words: &mut Vec<u64>, prefixes: impl IntoIterator<Item = (IpN
     }
     sweeps.iter_mut().for_each(|sweep| sweep.close_before(u128::MAX));
     let (ipv4, ipv6) =
-        (build(words, &sweeps[0].steps, KeyWidth::Narrow), build(words, &sweeps[1].steps, KeyWidth::Wide));
+        (build(words, &sweeps[0].steps, KeyWidth::Narrow), build(words, &sweeps[1].steps, KeyWidth::Value128));
     (AddressRoots { ipv4: ipv4.root, ipv6: ipv6.root }, ipv4.height.max(ipv6.height))
 }
 

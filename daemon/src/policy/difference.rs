@@ -1,50 +1,49 @@
 //! How one policy differs from another, in the words of `sluis check`.
 
-use std::{collections::HashMap, fmt};
+use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
-
-use sluis_core::tables::Direction;
+use sluis_core::packet::Direction;
 
 use super::{
-    InterfaceOptions, Policy, Role, Rule, Share,
+    InterfaceOptions, Policy, Share,
     controls::{Breaker, Cluster, Portion},
+    entries::{Entry, Group, Plan},
     names,
     subscribers::Subscriber,
 };
 use crate::{
+    api::{
+        apply::{Change, ChangeKind},
+        status::RuleReport,
+        subscribers::Identity,
+    },
     interface::Interface,
-    report::{RuleReport, subscribers::Identity},
-    units::print::{self, printable},
+    units::print,
 };
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Change {
-    pub kind: ChangeKind,
-    /// Such as `rule web` or `interface eth0`.
-    pub subject: String,
-    /// The lines of its description that go, and those that come.
-    pub before: Vec<String>,
-    pub after: Vec<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum ChangeKind {
-    Added,
-    Removed,
-    Changed,
-    Moved,
-}
-
 pub fn between(old: &Policy, new: &Policy, interfaces: &[Interface]) -> Vec<Change> {
-    let describe =
-        |rule: &&Rule| [RuleReport::new(rule, interfaces).description(), describe_share(&rule.share)].concat();
-    let mut changes = compare("rule", &by_name(&old.rules), &by_name(&new.rules), describe);
+    let describe = |entry: Entry| {
+        let share = entry.share().cloned().unwrap_or(Share { priority: entry.priority(), ..Share::default() });
+        [RuleReport::new(entry, interfaces).description(), describe_share(&share)].concat()
+    };
+    let [old_rules, new_rules] =
+        [old, new].map(|policy| policy.rules.iter().map(|rule| (&rule.name, rule)).collect::<Vec<_>>());
+    let mut changes = compare("rule", &old_rules, &new_rules, |rule| describe(rule.entry()));
     changes.extend(moves(old, new));
-    changes.extend(compare("group", &by_name(&old.groups), &by_name(&new.groups), |group| describe_group(group)));
-    changes.extend(compare("plan", &by_name(&old.plans), &by_name(&new.plans), |plan| {
-        describe(plan).into_iter().filter(|line| !line.starts_with("match")).collect()
+    // The second budget of a group says the same as its first.
+    let [old_groups, new_groups] = [old, new].map(|policy| {
+        let firsts = policy.groups.iter().filter(|group| group.direction == Direction::Egress);
+        firsts.map(|group| (&group.name, group)).collect::<Vec<_>>()
+    });
+    changes.extend(compare("group", &old_groups, &new_groups, |group| describe_group(group)));
+    let [old_plans, new_plans] = [old, new].map(|policy| {
+        let entries = policy.plans.iter().flat_map(Plan::entries);
+        let side = |entry: Entry| (entry.interfaces().to_vec(), entry.limit().cloned(), describe(entry));
+        let name = |entry: Entry| format!("{} {}", entry.name(), names::of(names::WAYS, entry.direction()));
+        entries.map(|entry| (name(entry), side(entry))).collect::<Vec<_>>()
+    });
+    changes.extend(compare("plan", &old_plans, &new_plans, |(.., lines)| {
+        lines.iter().filter(|line| !line.starts_with("match")).cloned().collect()
     }));
     changes.extend(subscriber_changes(old, new));
     let options = |policy: &'_ Policy| -> Vec<_> {
@@ -84,16 +83,6 @@ fn describe_cluster(Cluster { name, node, urls, nodes, .. }: &Cluster) -> Vec<St
         .collect()
 }
 
-fn by_name(entries: &[Rule]) -> Vec<(String, &Rule)> {
-    let name = |entry: &Rule| match (entry.role, entry.direction) {
-        (Role::Plan, direction) => Some(format!("{} {}", entry.name, names::of(names::WAYS, direction))),
-        // The second budget of a group says the same as its first.
-        (Role::Group, Direction::Ingress) => None,
-        _ => Some(entry.name.clone()),
-    };
-    entries.iter().filter_map(|entry| Some((name(entry)?, entry))).collect()
-}
-
 fn describe_share(Share { parent, ceil, priority }: &Share) -> Vec<String> {
     let lines = [
         ("parent", parent.clone()),
@@ -103,8 +92,8 @@ fn describe_share(Share { parent, ceil, priority }: &Share) -> Vec<String> {
     lines.into_iter().filter_map(|(label, text)| Some(format!("{label:<9}{}", text?))).collect()
 }
 
-fn describe_group(group: &Rule) -> Vec<String> {
-    let rate = group.limit().map(|limit| match limit.bc {
+fn describe_group(group: &Group) -> Vec<String> {
+    let rate = Some(&group.limit).map(|limit| match limit.bc {
         Some(bc) => format!(
             "rate     CIR {}, Bc {}",
             print::rate(limit.cir),
@@ -121,7 +110,7 @@ fn subscriber_changes(old: &Policy, new: &Policy) -> Vec<Change> {
     const MAX_LISTED: usize = 100;
     let [mut olds, mut news] = [old, new].map(|policy| policy.subscribers.list.iter().peekable());
     fn terms<'p>(policy: &'p Policy, one: &Subscriber) -> (&'p str, Option<&'p str>) {
-        (policy.plan_name(one), one.group.map(|group| policy.groups[group as usize].name.as_str()))
+        (policy.plan_name(one), one.group.map(|group| policy.group(group).name.as_str()))
     }
     let (mut listed, mut count) = ([Vec::new(), Vec::new()], 0);
     while let Some(id) = [olds.peek(), news.peek()].into_iter().flatten().map(|one| &*one.id).min() {
@@ -212,16 +201,4 @@ fn moves(old: &Policy, new: &Policy) -> Vec<Change> {
     }
     changes.reverse();
     changes
-}
-
-impl fmt::Display for Change {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        self.kind.serialize(&mut *out)?;
-        writeln!(out, " {}", printable(&self.subject))?;
-        if self.before.is_empty() && self.after.is_empty() {
-            writeln!(out, "    in a detail, such as the contents of a list")?;
-        }
-        let lines = self.before.iter().map(|line| ('-', line)).chain(self.after.iter().map(|line| ('+', line)));
-        lines.into_iter().try_for_each(|(sign, line)| writeln!(out, "  {sign} {}", printable(line)))
-    }
 }

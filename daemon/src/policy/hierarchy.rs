@@ -2,12 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
-use sluis_core::{share::MAX_DEPTH, tables::Direction};
+use sluis_core::{maps::class::MAX_DEPTH, packet::Direction};
 
 use super::{
-    Policy, Role, Rule,
+    GroupId, Policy,
+    entries::{Entry, Group, Share},
     limit::{Bursts, DEFAULT_BURST_NS, Limit},
-    subscribers::{Terms, plan_entry},
+    subscribers::ClassKey,
 };
 use crate::{
     problem::Problem,
@@ -17,14 +18,15 @@ use crate::{
 /// Room for the thresholds by which a group decides, and little enough for the buffers downstream.
 const SHAPING_GROUP_BURST_NS: u64 = 20_000_000;
 const MIN_GROUP_BURST_FRAMES: u64 = 16;
-/// A tag would overflow at a smaller one.
+/// A virtual time would overflow at a smaller one.
 const MIN_WEIGHT_BPS: u64 = 1000;
 
+#[derive(Clone)]
 pub struct Hierarchy {
-    /// One for each of the policy's entries, and then one for each of `cohorts`.
+    /// One for each of the policy's entries, and then one for each of `classes`.
     pub nodes: Vec<Node>,
-    /// For each terms that any subscriber has, ingress and then egress.
-    pub cohorts: Vec<(Terms, Direction)>,
+    /// For each class of subscribers, ingress and then egress.
+    pub classes: Vec<(ClassKey, Direction)>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -38,7 +40,7 @@ pub struct Node {
     /// Of each member.
     pub weight_bps: u64,
     pub priority: u8,
-    /// More than one only in a cohort.
+    /// More than one only in a class of subscribers.
     pub members: u32,
     /// Whether it or anything under it does.
     pub shapes: bool,
@@ -51,7 +53,7 @@ struct Parents<'p>(HashMap<(&'p str, Direction), usize>);
 
 impl<'p> Parents<'p> {
     fn new(policy: &'p Policy) -> Self {
-        let first = policy.rules.len() + policy.plans.len();
+        let first = policy.index_of_group(GroupId(0));
         Self(policy.groups.iter().map(|group| (group.name.as_str(), group.direction)).zip(first..).collect())
     }
 
@@ -59,13 +61,13 @@ impl<'p> Parents<'p> {
         self.0.get(&(name, direction)).or(self.0.get(&(name, Direction::Egress))).copied()
     }
 
-    fn of(&self, child: &Rule) -> Option<usize> {
-        self.find(child.share.parent.as_ref()?, child.direction)
+    fn of(&self, child: Entry) -> Option<usize> {
+        self.find(child.parent()?, child.direction())
     }
 }
 
 /// With `per`, the rule as a whole is the child.
-fn own_bps(entry: &Rule) -> u64 {
+fn own_bps(entry: Entry) -> u64 {
     entry.limit().map_or(0, |limit| limit.total().unwrap_or(limit.cir).tokens_per_s)
 }
 
@@ -73,28 +75,29 @@ impl Hierarchy {
     /// The policy has passed its checks, so its groups hold no cycle.
     pub fn new(policy: &Policy) -> Self {
         let parents = Parents::new(policy);
-        let node = |(entry, rule): (usize, &Rule)| Node {
-            entry,
-            parent: parents.of(rule),
-            guarantee_bps: if rule.role == Role::Plan { 0 } else { own_bps(rule) },
-            ceil_bps: rule
-                .share
-                .ceil
-                .map_or(if rule.share.parent.is_some() { u64::MAX } else { own_bps(rule) }, |ceil| ceil.tokens_per_s),
-            weight_bps: own_bps(rule).max(MIN_WEIGHT_BPS),
-            priority: rule.share.priority,
+        let node = |(index, entry): (usize, Entry)| Node {
+            entry: index,
+            parent: parents.of(entry),
+            guarantee_bps: if matches!(entry, Entry::Plan(..)) { 0 } else { own_bps(entry) },
+            ceil_bps: match entry.share() {
+                Some(Share { ceil: Some(ceil), .. }) => ceil.tokens_per_s,
+                Some(Share { parent: Some(_), .. }) => u64::MAX,
+                _ => own_bps(entry),
+            },
+            weight_bps: own_bps(entry).max(MIN_WEIGHT_BPS),
+            priority: entry.priority(),
             members: 1,
-            shapes: rule.holds_packets(),
-            height: (rule.role == Role::Group).into(),
+            shapes: entry.holds_packets(),
+            height: matches!(entry, Entry::Group(_)).into(),
             children: Vec::new(),
         };
-        let mut hierarchy = Self { nodes: policy.entries().enumerate().map(node).collect(), cohorts: Vec::new() };
-        for (terms, members) in policy.census() {
+        let mut hierarchy = Self { nodes: policy.entries().enumerate().map(node).collect(), classes: Vec::new() };
+        for (key, members) in policy.census() {
             for direction in [Direction::Ingress, Direction::Egress] {
-                let plan = &hierarchy.nodes[policy.rules.len() + plan_entry(terms.plan, direction)];
-                let parent = terms.group.and_then(|group| parents.find(&policy.groups[group as usize].name, direction));
+                let plan = &hierarchy.nodes[policy.index_of_plan(key.plan, direction)];
+                let parent = key.group.and_then(|group| parents.find(&policy.group(group).name, direction));
                 hierarchy.nodes.push(Node { parent, members, ..plan.clone() });
-                hierarchy.cohorts.push((terms, direction));
+                hierarchy.classes.push((key, direction));
             }
         }
         for index in 0..hierarchy.nodes.len() {
@@ -117,8 +120,8 @@ impl Hierarchy {
     }
 
     /// Each with its place among the nodes.
-    pub fn cohort_nodes(&self) -> impl Iterator<Item = (usize, &Node)> {
-        self.nodes.iter().enumerate().skip(self.nodes.len() - self.cohorts.len())
+    pub fn class_nodes(&self) -> impl Iterator<Item = (usize, &Node)> {
+        self.nodes.iter().enumerate().skip(self.nodes.len() - self.classes.len())
     }
 }
 
@@ -151,33 +154,35 @@ impl Node {
 
 /// The groups whose children are guaranteed more than they have, by entry.
 pub fn overbookings(policy: &Policy) -> Vec<(usize, Problem)> {
-    let (parents, mut promised_bps) = (Parents::new(policy), vec![0; policy.entries().count()]);
+    let (parents, mut promised_bps) = (Parents::new(policy), vec![0; policy.entry_count()]);
     for (parent, child) in policy.entries().filter_map(|child| Some((parents.of(child)?, child))) {
         promised_bps[parent] += own_bps(child);
     }
-    let overbooked = policy.entries().zip(promised_bps).enumerate().filter(|(_, (group, bps))| *bps > own_bps(group));
-    let problem = |group: &Rule, promised_bps| {
+    let overbooked = policy.entries().zip(promised_bps).enumerate().filter(|(_, (group, bps))| *bps > own_bps(*group));
+    let problem = |group: Entry, promised_bps| {
         let [promised, own] = [promised_bps, own_bps(group)].map(|bps| print::rate(Rate::bits(bps)));
-        let cause =
-            format!("the children of group {:?} are guaranteed {promised} in all, but its `cir` is {own}", group.name);
+        let cause = format!(
+            "the children of group {:?} are guaranteed {promised} in all, but its `cir` is {own}",
+            group.name()
+        );
         Problem::new(cause, "lower their `cir`: they can still borrow up to their `ceil`")
     };
     overbooked.map(|(entry, (group, promised_bps))| (entry, problem(group, promised_bps))).collect()
 }
 
 /// What is wrong with the way from `child` up to its root.
-pub fn broken_ancestry(groups: &HashMap<&str, &Rule>, child: &Rule) -> Option<Problem> {
-    let parent = child.share.parent.as_deref()?;
+pub fn broken_ancestry(groups: &HashMap<&str, &Group>, child: Entry) -> Option<Problem> {
+    let parent = child.parent()?;
     if !groups.contains_key(parent) {
         let similar = crate::problem::closest(parent, groups.keys().copied());
         let fix = similar.map_or("add a [[group]] of that name".to_owned(), |name| format!("did you mean {name:?}?"));
         return Some(Problem::new(format!("there is no group {parent:?}"), fix));
     }
     let upwards = std::iter::successors(Some(parent), |name| groups.get(name)?.share.parent.as_deref());
-    let path: Vec<_> = upwards.take(if child.role == Role::Group { groups.len() } else { 0 }).collect();
-    match path.iter().position(|name| *name == child.name) {
+    let path: Vec<_> = upwards.take(if matches!(child, Entry::Group(_)) { groups.len() } else { 0 }).collect();
+    match path.iter().position(|name| *name == child.name()) {
         Some(end) => Some(Problem::new(
-            format!("the groups form a cycle: {} > {}", child.name, path[..=end].join(" > ")),
+            format!("the groups form a cycle: {} > {}", child.name(), path[..=end].join(" > ")),
             "remove one `parent`",
         )),
         None => (path.len() >= MAX_DEPTH).then(|| {
@@ -194,6 +199,6 @@ pub fn duplex_groups(policy: &Policy) -> Vec<usize> {
     let roots: Vec<_> = (0..policy.groups.len())
         .map(|number| std::iter::successors(Some(number), parent).take(MAX_DEPTH).last())
         .collect();
-    let peopled: HashSet<_> = policy.subscribers.list.iter().filter_map(|one| roots[one.group? as usize]).collect();
+    let peopled: HashSet<_> = policy.subscribers.census.keys().filter_map(|one| roots[one.group?.0 as usize]).collect();
     (0..roots.len()).filter(|&number| roots[number].is_some_and(|root| peopled.contains(&root))).collect()
 }

@@ -7,11 +7,9 @@ use std::{
 };
 
 use sluis_core::{
-    bucket::MAX_BURST_TOKENS,
-    classify::Field,
     flows::{Key, SET_SLOTS},
-    packet::protocol::has_ports,
-    size::{TOKENS_PER_PACKET, Unit},
+    meter::{TOKENS_PER_PACKET, Unit, bucket::MAX_BURST_TOKENS},
+    packet::{field::Field, protocol::has_ports},
 };
 
 use super::{matching::value_address, names};
@@ -27,8 +25,6 @@ const DEFAULT_MAX_DELAY_NS: RangeInclusive<u64> = 100_000_000..=250_000_000;
 const AGGREGATES_IN_FLIGHT_BITS: u64 = 4 * 8 * 64_000;
 pub const LONGEST_MAX_DELAY_NS: u64 = 60_000_000_000;
 pub const DEFAULT_MAX_FLOWS: u32 = 65_536;
-/// An Ethernet frame at MTU 1500.
-pub const STANDARD_FRAME_BYTES: u32 = 1514;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Limit {

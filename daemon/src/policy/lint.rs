@@ -2,16 +2,20 @@
 
 use std::collections::HashSet;
 
-use sluis_core::{packet::protocol, size::Unit, tables::Direction};
+use sluis_core::{
+    meter::Unit,
+    packet::{Direction, protocol},
+};
 
 use super::{
-    IngressHook, MAX_ENTRIES, Policy, Role, Rule,
+    IngressHook, MAX_ENTRIES, Policy, Rule,
     diagnostics::{Diagnostics, Place},
+    entries::{Entry, Group},
     hierarchy::{broken_ancestry, overbookings},
-    limit::{Action, DEFAULT_BURST_NS, Limit, Marker, STANDARD_FRAME_BYTES},
+    limit::{Action, DEFAULT_BURST_NS, Limit, Marker},
     ranges::Ranges,
 };
-use crate::{problem::Problem, units::print};
+use crate::{interface::STANDARD_FRAME_BYTES, problem::Problem, units::print};
 
 const MIN_RETRANSMISSION_TIMEOUT_NS: u64 = 200_000_000;
 /// 4 GiB of kernel memory, with address keys.
@@ -51,7 +55,7 @@ pub fn find_errors(policy: &Policy, places: &[RulePlaces], errors: &mut Diagnost
 
 fn find_errors_in_groups(policy: &Policy, places: &[RulePlaces], errors: &mut Diagnostics) {
     let groups = policy.groups.iter().map(|group| (group.name.as_str(), group)).collect();
-    let is_second_budget = |entry: &Rule| entry.role == Role::Group && entry.direction == Direction::Ingress;
+    let is_second_budget = |entry: &Entry| matches!(entry, Entry::Group(Group { direction: Direction::Ingress, .. }));
     for (child, places) in policy.entries().zip(places).filter(|(entry, _)| !is_second_budget(entry)) {
         if let Some(problem) = broken_ancestry(&groups, child) {
             errors.push(places.parent.clone(), problem);
@@ -64,10 +68,10 @@ fn find_errors_in_groups(policy: &Policy, places: &[RulePlaces], errors: &mut Di
 }
 
 /// One of the rule's interfaces that the policy puts on XDP.
-fn xdp_interface<'a>(policy: &'a Policy, rule: &'a Rule) -> Option<&'a str> {
+fn xdp_interface<'a>(policy: &'a Policy, rule: Entry<'a>) -> Option<&'a str> {
     let configured = policy.interfaces.iter().map(|(pattern, _)| pattern);
-    let mut names = rule.interfaces.iter().chain(configured).map(|pattern| pattern.as_str());
-    names.find(|name| rule.covers_interface(name) && policy.options_for(name).ingress_hook != IngressHook::Tc)
+    let mut names = rule.interfaces().iter().chain(configured).map(|pattern| pattern.as_str());
+    names.find(|name| rule.covers_name(name) && policy.options_for(name).ingress_hook != IngressHook::Tc)
 }
 
 pub fn find_warnings(policy: &Policy, places: &[RulePlaces]) -> Diagnostics {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use ipnet::{IpSubnets, Ipv4Subnets, Ipv6Subnets};
-use sluis_core::classify::Field;
+use sluis_core::packet::field::Field;
 
 use super::{names, ranges::Ranges};
 

@@ -1,9 +1,9 @@
 //! The words that a policy uses for values.
 
-use sluis_core::{classify::Field, tables::Direction};
+use sluis_core::packet::{Direction, field::Field};
 
-use super::{Backend, IngressHook, controls::Signal, limit::KeyPart};
-use crate::problem::Problem;
+use super::{IngressHook, controls::Signal, limit::KeyPart};
+use crate::{interface::Backend, problem::Problem};
 
 pub const PROTOCOLS: &[(&str, u8)] = &[
     ("icmp", 1),

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use compact_str::CompactString;
 use ipnet::IpNet;
-use sluis_core::tables::Direction;
 use smallvec::SmallVec;
 
-use super::{Policy, parse_prefix};
+use super::{GroupId, PlanId, Policy, parse_prefix};
 
 pub const MAX_SUBSCRIBERS: usize = 1 << 20;
 pub const MAX_PREFIXES: usize = 4 << 20;
@@ -20,32 +19,43 @@ pub struct Subscribers {
     pub list: Vec<Subscriber>,
     /// Sorted, each with the number of its subscriber.
     pub prefixes: Vec<(IpNet, u32)>,
+    /// How many each class has, before any override.
+    pub census: BTreeMap<ClassKey, u32>,
 }
 
 /// A usual one holds no pointer, which in a list of a million would lead to a cache miss at every step.
 #[derive(Debug, PartialEq)]
 pub struct Subscriber {
     pub id: CompactString,
-    pub plan: u32,
-    /// Its place among the policy's groups.
-    pub group: Option<u32>,
+    pub plan: PlanId,
+    pub group: Option<GroupId>,
     /// Sorted.
     pub addresses: SmallVec<[IpNet; 2]>,
 }
 
-/// What the subscribers of a [`Cohort`](sluis_core::subscriber::Cohort) have in common.
+/// What the subscribers of a [`SubscriberClass`](sluis_core::maps::subscriber::SubscriberClass) have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Terms {
-    pub plan: u32,
-    pub group: Option<u32>,
+pub struct ClassKey {
+    pub plan: PlanId,
+    pub group: Option<GroupId>,
 }
 
-/// The place of one direction of a plan among the policy's `plans`.
-pub fn plan_entry(plan: u32, direction: Direction) -> usize {
-    2 * plan as usize + direction as usize
+impl Subscriber {
+    /// That of the file, whatever an override has made of it.
+    pub fn class_key(&self) -> ClassKey {
+        ClassKey { plan: self.plan, group: self.group }
+    }
 }
 
 impl Subscribers {
+    pub fn new(list: Vec<Subscriber>, prefixes: Vec<(IpNet, u32)>) -> Self {
+        let mut census = BTreeMap::new();
+        for subscriber in &list {
+            *census.entry(subscriber.class_key()).or_default() += 1;
+        }
+        Self { list, prefixes, census }
+    }
+
     /// By id, or else by an address or a prefix of theirs.
     pub fn find(&self, who: &str) -> Option<u32> {
         self.by_id(who).or_else(|| self.holder_of(parse_prefix(who).ok()?))
@@ -75,18 +85,20 @@ impl Subscribers {
 impl Policy {
     /// That of the file, whatever an override has made of it.
     pub fn plan_name(&self, subscriber: &Subscriber) -> &str {
-        &self.plans[plan_entry(subscriber.plan, Direction::Ingress)].name
+        &self.plan(subscriber.plan).name
     }
 
-    pub fn terms_of(&self, subscriber: u32) -> Terms {
-        Terms { plan: self.plan_of(subscriber), group: self.subscribers.list[subscriber as usize].group }
+    pub fn class_key_of(&self, subscriber: u32) -> ClassKey {
+        ClassKey { plan: self.plan_of(subscriber), group: self.subscribers.list[subscriber as usize].group }
     }
 
-    /// How many subscribers there are on each terms.
-    pub fn census(&self) -> BTreeMap<Terms, u32> {
-        let mut census = BTreeMap::new();
-        (0..self.subscribers.list.len() as u32)
-            .for_each(|number| *census.entry(self.terms_of(number)).or_default() += 1);
+    /// How many subscribers each class has. The file's classes come first, and stay when overrides empty them.
+    pub fn census(&self) -> BTreeMap<ClassKey, u32> {
+        let mut census = self.subscribers.census.clone();
+        for &number in self.own_plans.keys() {
+            census.entry(self.subscribers.list[number as usize].class_key()).and_modify(|members| *members -= 1);
+            census.insert(self.class_key_of(number), 1);
+        }
         census
     }
 }

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use sluis_core::size::Unit;
+use sluis_core::meter::Unit;
 
 use super::{
-    Policy, Role, Rule, Treatment,
+    GroupId, Policy, Treatment,
+    entries::{Entry, EntryId, Share},
     hierarchy::{Hierarchy, Node},
     limit::{Limit, Marker},
 };
 use crate::{
-    interface::{Interface, full_frame_bytes},
+    interface::Interface,
     units::{Burst, Rate, scale},
 };
 
@@ -25,12 +26,11 @@ pub struct Throttle {
     /// With `per`: of the rate of each key.
     pub each_key: Parts,
     pub rejects: bool,
-    /// See [`Seat::lapse_surcharge`](sluis_core::share::Seat::lapse_surcharge).
+    /// See [`ClassParams::lapse_surcharge`](sluis_core::maps::class::ClassParams::lapse_surcharge).
     pub lapse_surcharge: u32,
 }
 
-/// By [`Rule::key`].
-pub type Throttles = BTreeMap<String, Throttle>;
+pub type Throttles = BTreeMap<EntryId, Throttle>;
 
 impl Default for Throttle {
     fn default() -> Self {
@@ -45,9 +45,9 @@ impl Rate {
     }
 }
 
-impl Rule {
+impl Entry<'_> {
     /// The most that it sends in all; `None` if only its keys have a rate.
-    pub fn overall_rate(&self, node: &Node) -> Option<Rate> {
+    pub fn overall_rate(self, node: &Node) -> Option<Rate> {
         let limit = self.limit()?;
         match limit.per {
             _ if node.parent.is_some() => Some(Rate { unit: Unit::Bits, tokens_per_s: node.ceil_bps }),
@@ -65,30 +65,37 @@ impl Policy {
         }
         let hierarchy = Hierarchy::new(self);
         let throttles: Vec<_> =
-            self.entries().map(|entry| throttles.get(&entry.key()).copied().unwrap_or_default()).collect();
+            self.entries().map(|entry| throttles.get(&entry.id()).copied().unwrap_or_default()).collect();
         let kept_guarantee = |index: usize| {
             let Node { ceil_bps, guarantee_bps, .. } = hierarchy.nodes[index];
             scale(ceil_bps, throttles[index].all, guarantee_bps.max(1)).min(WHOLE)
         };
-        let entries = self.rules.iter_mut().chain(&mut self.plans).chain(&mut self.groups);
-        for (index, entry) in entries.enumerate().filter(|(_, entry)| entry.role != Role::Plan) {
+        let frame_bytes: Vec<_> = self.entries().map(|entry| entry.full_frame_bytes(interfaces)).collect();
+        let lower = |index: usize, limit: &mut Limit, share: &mut Share| {
             let (node, throttle) = (&hierarchy.nodes[index], throttles[index]);
             let guarantee = hierarchy
                 .ancestors(index)
                 .fold(kept_guarantee(index), |share, group| scale(share, kept_guarantee(group), WHOLE));
-            entry.throttle = throttle;
             if (guarantee, throttle.all, throttle.each_key) == (WHOLE, WHOLE, WHOLE) {
-                continue;
+                return;
             }
             if node.parent.is_some() && throttle.all < WHOLE {
-                entry.share.ceil = Some(Rate::bits(node.ceil_bps).share(throttle.all));
+                share.ceil = Some(Rate::bits(node.ceil_bps).share(throttle.all));
             }
-            let frame_bytes = full_frame_bytes(entry, interfaces);
-            let Treatment::Limit(limit) = &mut entry.treatment else { continue };
-            limit.scale(if limit.per.is_some() { throttle.each_key } else { guarantee }, frame_bytes);
+            limit.scale(if limit.per.is_some() { throttle.each_key } else { guarantee }, frame_bytes[index]);
             if let Some(per) = &mut limit.per {
                 per.total = per.total.map(|total| total.share(guarantee));
             }
+        };
+        for (index, rule) in self.rules.iter_mut().enumerate() {
+            rule.throttle = throttles[index];
+            if let Treatment::Limit(limit) = &mut rule.treatment {
+                lower(index, limit, &mut rule.share);
+            }
+        }
+        for (index, group) in (self.index_of_group(GroupId(0))..).zip(&mut self.groups) {
+            group.throttle = throttles[index];
+            lower(index, &mut group.limit, &mut group.share);
         }
     }
 }

@@ -1,19 +1,19 @@
 //! The trees of groups, with what each child borrows.
 
-use std::{
-    collections::BTreeMap,
-    fmt::{self, Formatter},
-};
+use std::fmt::{self, Formatter};
 
-use serde::{Deserialize, Serialize};
-use sluis_core::tables::Direction;
+use sluis_core::packet::Direction;
 
-use super::{Report, RuleReport, describe_controls};
+use super::describe_controls;
 use crate::{
+    api::{
+        self,
+        status::{GroupReport, Report, RuleReport, ShareReport},
+    },
+    interface::STANDARD_FRAME_BYTES,
     policy::{
-        Policy, Rule,
+        Entry, Group, Policy,
         hierarchy::{Hierarchy, Node},
-        limit::STANDARD_FRAME_BYTES,
         names,
     },
     units::{
@@ -22,85 +22,50 @@ use crate::{
     },
 };
 
-/// A child's place in its parent.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ShareReport {
-    pub parent: String,
-    pub ceil_bps: u64,
-    pub priority: u8,
-}
-
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct GroupReport {
-    pub name: String,
-    /// Only in a tree that has a budget for each direction.
-    pub direction: Option<Direction>,
-    pub cir_bps: u64,
-    /// That of its ceiling.
-    pub bc_bits: u64,
-    /// Its own, without those of the groups under it.
-    pub subscribers: u32,
-    /// As those of a rule.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub controls: BTreeMap<String, String>,
-    #[serde(flatten)]
-    pub share: Option<ShareReport>,
-    #[serde(flatten)]
-    pub load: Option<GroupLoad>,
-}
-
-/// In tokens, so with each child's `overhead`.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct GroupLoad {
-    pub passed_bits: u64,
-    pub borrowed_bits: u64,
-    /// Over the last second.
-    pub passed_bps: u64,
-    pub borrowed_bps: u64,
-}
-
 #[derive(Clone, Copy)]
-pub enum Branch<'r> {
+pub enum TreeRow<'r> {
     Group(&'r GroupReport),
     Rule(&'r RuleReport),
 }
 
 impl ShareReport {
-    pub fn new(child: &Rule, node: &Node) -> Option<Self> {
-        Some(Self { parent: child.share.parent.clone()?, ceil_bps: node.ceil_bps, priority: node.priority })
+    pub fn new(child: Entry, node: &Node) -> Option<Self> {
+        Some(Self { parent: child.parent()?.to_owned(), ceil_bps: node.ceil_bps, priority: node.priority })
     }
 }
 
 impl GroupReport {
     pub fn all(policy: &Policy, hierarchy: &Hierarchy) -> Vec<Self> {
-        let first_cohort = policy.entries().count();
+        let first_class_node = policy.entry_count();
         let second_budgets =
             &policy.groups[policy.groups.partition_point(|group| group.direction == Direction::Egress)..];
-        let report = |(group, node): (&Rule, &Node)| {
-            let limit = group.limit()?;
-            let cohorts = node.children.iter().filter(|&&child| child >= first_cohort);
-            Some(Self {
+        let report = |(group, node): (&Group, &Node)| {
+            let classes = node.children.iter().filter(|&&child| child >= first_class_node);
+            Self {
                 name: group.name.clone(),
-                direction: second_budgets.iter().any(|other| other.name == group.name).then_some(group.direction),
-                cir_bps: limit.cir.tokens_per_s,
-                bc_bits: node.bursts(limit, STANDARD_FRAME_BYTES).1,
-                subscribers: cohorts.map(|&cohort| hierarchy.nodes[cohort].members).sum(),
-                share: ShareReport::new(group, node),
-                controls: describe_controls(group),
+                direction: second_budgets
+                    .iter()
+                    .any(|other| other.name == group.name)
+                    .then_some(group.direction.into()),
+                cir_bps: group.limit.cir.tokens_per_s,
+                bc_bits: node.bursts(&group.limit, STANDARD_FRAME_BYTES).1,
+                subscribers: classes.map(|&class| hierarchy.nodes[class].members).sum(),
+                share: ShareReport::new(Entry::Group(group), node),
+                controls: describe_controls(Entry::Group(group)),
                 load: None,
-            })
+            }
         };
-        policy.groups.iter().zip(&hierarchy.nodes[first_cohort - policy.groups.len()..]).filter_map(report).collect()
+        policy.groups.iter().zip(&hierarchy.nodes[first_class_node - policy.groups.len()..]).map(report).collect()
     }
 
     /// With its direction, if it has one.
     pub fn label(&self) -> String {
-        self.direction
-            .map_or(self.name.clone(), |direction| format!("{} {}", self.name, names::of(names::WAYS, direction)))
+        self.direction.map_or(self.name.clone(), |direction| {
+            format!("{} {}", self.name, names::of(names::WAYS, direction.into()))
+        })
     }
 
-    fn holds(&self, share: &Option<ShareReport>, direction: Option<Direction>) -> bool {
+    fn holds(&self, share: &Option<ShareReport>, direction: Option<api::Direction>) -> bool {
         share.as_ref().is_some_and(|share| share.parent == self.name)
             && (self.direction.is_none() || self.direction == direction)
     }
@@ -108,23 +73,23 @@ impl GroupReport {
 
 impl Report {
     /// Each group, followed by its children; each with the lines that lead to it.
-    pub fn tree(&self) -> Vec<(String, Branch<'_>)> {
+    pub fn tree(&self) -> Vec<(String, TreeRow<'_>)> {
         let mut rows = Vec::new();
         for root in self.groups.iter().filter(|group| group.share.is_none()) {
-            rows.push((String::new(), Branch::Group(root)));
+            rows.push((String::new(), TreeRow::Group(root)));
             self.add_children(root, "", &mut rows);
         }
         rows
     }
 
-    fn add_children<'r>(&'r self, parent: &GroupReport, indent: &str, rows: &mut Vec<(String, Branch<'r>)>) {
-        let rules = self.rules.iter().filter(|rule| parent.holds(&rule.share, Some(rule.direction))).map(Branch::Rule);
-        let groups = self.groups.iter().filter(|group| parent.holds(&group.share, group.direction)).map(Branch::Group);
+    fn add_children<'r>(&'r self, parent: &GroupReport, indent: &str, rows: &mut Vec<(String, TreeRow<'r>)>) {
+        let rules = self.rules.iter().filter(|rule| parent.holds(&rule.share, Some(rule.direction))).map(TreeRow::Rule);
+        let groups = self.groups.iter().filter(|group| parent.holds(&group.share, group.direction)).map(TreeRow::Group);
         let mut children = rules.chain(groups).peekable();
         while let Some(child) = children.next() {
             let (fork, below) = if children.peek().is_some() { ("├ ", "│ ") } else { ("└ ", "  ") };
             rows.push((format!("{indent}{fork}"), child));
-            if let Branch::Group(group) = child {
+            if let TreeRow::Group(group) = child {
                 self.add_children(group, &format!("{indent}{below}"), rows);
             }
         }
@@ -150,7 +115,7 @@ impl Report {
     }
 }
 
-impl Branch<'_> {
+impl TreeRow<'_> {
     fn cells(self, lines: &str) -> [String; 6] {
         let (label, cir_bps, share, rates) = match self {
             Self::Group(group) => {

@@ -2,10 +2,14 @@
 
 use std::fmt::Write;
 
-use sluis_core::counters::{RuleCounters, Tally};
-
-use super::{ControlsReport, GroupReport, LimitReport, LiveReport, Report, RuleReport};
-use crate::{controllers::breaker::STATES, faults::FaultKind, policy::names};
+use crate::{
+    api::{
+        controls::{BREAKER_STATES, ControlsReport},
+        counters::{RuleCounters, Tally},
+        status::{FaultKind, GroupReport, LimitReport, LiveReport, Report, RuleReport},
+    },
+    policy::names,
+};
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -49,6 +53,9 @@ pub fn render(report: &Report) -> String {
         out.tallies(name, help, [(vec![], tally)]);
     }
 
+    let errors = report.errors.iter().map(|(name, tally)| (vec![("error", name.as_str())], *tally));
+    out.tallies("error", "that met an error in the data path", errors);
+
     let mut for_rules = |name, help, value: &dyn Fn(&RuleReport) -> Option<f64>| {
         out.family(name, help, report.traffic_entries().filter_map(|rule| Some((labels_of(rule), value(rule)?))));
     };
@@ -83,7 +90,8 @@ pub fn render(report: &Report) -> String {
         }),
     ];
     for (name, help, bits) in of_groups {
-        let way = |group: &GroupReport| group.direction.map_or("both", |direction| names::of(names::WAYS, direction));
+        let way =
+            |group: &GroupReport| group.direction.map_or("both", |direction| names::of(names::WAYS, direction.into()));
         out.family(
             name,
             help,
@@ -111,7 +119,7 @@ pub fn render(report: &Report) -> String {
 
 fn labels_of(rule: &RuleReport) -> Labels<'_> {
     match rule.subscribers {
-        Some(_) => vec![("plan", &rule.name), ("direction", names::of(names::WAYS, rule.direction))],
+        Some(_) => vec![("plan", &rule.name), ("direction", names::of(names::WAYS, rule.direction.into()))],
         None => vec![("rule", &rule.name)],
     }
 }
@@ -122,7 +130,8 @@ impl Exposition {
             throttles.iter().map(|one| (vec![("subject", &*one.subject), ("controller", &*one.controller)], one.share));
         self.family("controller_share_ratio", "The part of a rate that a controller allows", shares);
         let states = breakers.iter().flat_map(|breaker| {
-            STATES.map(|state| (vec![("breaker", &*breaker.name), ("state", state)], u8::from(state == breaker.state)))
+            BREAKER_STATES
+                .map(|state| (vec![("breaker", &*breaker.name), ("state", state)], u8::from(state == breaker.state)))
         });
         self.family("breaker_state", "1 for the state that a breaker is in", states);
         self.family(

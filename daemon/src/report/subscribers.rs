@@ -2,88 +2,22 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
-
-use super::{
-    LimitReport,
-    flows::Level,
-    text::{counted, line},
-};
+use super::text::{counted, line};
 use crate::{
+    api::{
+        counters::Balance,
+        subscribers::{Identity, Statement, StatementRow, SubscriberReport},
+    },
     policy::{Policy, subscribers::Subscriber},
-    store::accounts::{Balance, Entry, Usage},
     units::print::{self, printable},
 };
-
-/// What the file says of a subscriber. One who has left it has no plan.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Identity {
-    pub id: String,
-    pub plan: Option<String>,
-    pub group: Option<String>,
-    pub addresses: Vec<IpNet>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct SubscriberReport {
-    #[serde(flatten)]
-    pub identity: Identity,
-    /// An override gives it other rates than its plan's.
-    pub is_overridden: bool,
-    pub down: SideReport,
-    pub up: SideReport,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct SideReport {
-    #[serde(flatten)]
-    pub limit: Option<LimitReport>,
-    #[serde(flatten)]
-    pub usage: Usage,
-    pub offered_bps: u64,
-    pub passed_bps: u64,
-    pub dropped_pps: u64,
-    #[serde(flatten)]
-    pub level: Option<Level>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Statement {
-    /// By id.
-    pub subscribers: Vec<StatementRow>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct StatementRow {
-    pub id: String,
-    pub plan: Option<String>,
-    #[serde(flatten)]
-    pub balance: Balance,
-    /// The time from which the counters count, if it is known.
-    pub since: Option<String>,
-}
-
-impl Statement {
-    /// Of those with no plan, it lists the ones that have counted anything.
-    pub fn new(totals: Vec<Entry>, plan_of: impl Fn(&str) -> Option<String>) -> Self {
-        let row = |entry: Entry| StatementRow {
-            plan: plan_of(&entry.id),
-            since: entry.since(),
-            balance: entry.balance,
-            id: entry.id,
-        };
-        let is_of_use = |row: &StatementRow| row.plan.is_some() || row.balance != Balance::default();
-        Self { subscribers: totals.into_iter().map(row).filter(is_of_use).collect() }
-    }
-}
 
 impl Identity {
     pub fn of(policy: &Policy, subscriber: &Subscriber) -> Self {
         Self {
             id: subscriber.id.to_string(),
             plan: Some(policy.plan_name(subscriber).to_owned()),
-            group: subscriber.group.map(|group| policy.groups[group as usize].name.clone()),
+            group: subscriber.group.map(|group| policy.group(group).name.clone()),
             addresses: subscriber.addresses.to_vec(),
         }
     }

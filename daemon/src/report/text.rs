@@ -2,13 +2,13 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use sluis_core::counters::{RuleCounters, Tally};
-
-use super::{
-    AwaitedReport, ControlsReport, HookReport, LimitReport, LiveReport, OverrideReport, Report, RuleReport,
-    ShareReport, rate, tokens,
-};
+use super::{changes::summarised, rate, tokens};
 use crate::{
+    api::{
+        controls::ControlsReport,
+        counters::{RuleCounters, Tally},
+        status::{AwaitedReport, HookReport, LimitReport, LiveReport, OverrideReport, Report, RuleReport, ShareReport},
+    },
     policy::names,
     units::{
         Rate,
@@ -37,6 +37,9 @@ impl Display for Report {
                 }
             }
         }
+        for (name, tally) in self.errors.iter().filter(|(_, tally)| tally.packets > 0) {
+            writeln!(out, "{:<11}{}  {}", "error", counted(*tally), printable(name))?;
+        }
         let notices = self.notices();
         if !notices.is_empty() {
             writeln!(out)?;
@@ -54,11 +57,13 @@ impl Report {
         let faults = self.faults.iter().map(|fault| ("fault", fault.clone()));
         let awaited = self.awaited.iter().map(|awaited| ("interface", awaited.to_string()));
         let controls = self.controls.iter().flat_map(ControlsReport::notices);
-        let overrides = self.overrides.iter().map(|OverrideReport { entry, idle_reason }| match idle_reason {
+        let (listed, summary) = summarised(&self.overrides, |one| &one.entry.setting);
+        let summary = summary.map(|summary| ("override", format!("{summary}; `sluis status --json` lists them")));
+        let overrides = listed.into_iter().map(|OverrideReport { entry, idle_reason }| match idle_reason {
             Some(reason) => ("override", format!("{entry} (no effect: {reason})")),
             None => ("override", entry.to_string()),
         });
-        rollback.into_iter().chain(faults).chain(awaited).chain(controls).chain(overrides).collect()
+        rollback.into_iter().chain(faults).chain(awaited).chain(controls).chain(overrides).chain(summary).collect()
     }
 }
 
@@ -77,7 +82,7 @@ impl Display for RuleReport {
             (true, false) => "",
         };
         writeln!(out, "{}{state}", printable(&self.title()))?;
-        line(out, "on", format!("{} {}", self.places(), names::of(names::DIRECTIONS, self.direction)))?;
+        line(out, "on", format!("{} {}", self.places(), names::of(names::DIRECTIONS, self.direction.into())))?;
         line(
             out,
             "match",

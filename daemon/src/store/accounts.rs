@@ -12,13 +12,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use bytemuck::{Pod, Zeroable};
 use rusqlite::{Connection, ErrorCode, OpenFlags, Row, params};
-use serde::{Deserialize, Serialize};
-use sluis_core::counters::Tally;
 
-use super::Store;
-use crate::state_dir::{create_folder, remove_if_present};
+use super::{
+    Store,
+    state_dir::{create_folder, remove_if_present},
+};
+use crate::api::counters::{Balance, Tally, Usage};
 
 /// When an account of format 1 was opened: nobody noted that.
 pub const UNDATED: u64 = 0;
@@ -36,23 +36,9 @@ const CREATE: &str = "CREATE TABLE accounts (
     PRIMARY KEY (id, opened_unix_ns)
 ) WITHOUT ROWID";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable, Serialize, Deserialize)]
-#[repr(C)]
-pub struct Balance {
-    pub down: Usage,
-    pub up: Usage,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable, Serialize, Deserialize)]
-#[repr(C)]
-pub struct Usage {
-    pub passed: Tally,
-    pub dropped: Tally,
-}
-
 /// One account, or the sum of several with the time of the first.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
+pub struct AccountRecord {
     pub id: String,
     pub opened_unix_ns: u64,
     pub balance: Balance,
@@ -60,7 +46,7 @@ pub struct Entry {
 
 /// Tells a database from another that has taken its place.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Identity {
+pub struct DatabaseId {
     device: u64,
     inode: u64,
 }
@@ -68,7 +54,7 @@ pub struct Identity {
 /// A transaction.
 pub struct Writer {
     connection: Connection,
-    pub identity: Identity,
+    pub identity: DatabaseId,
     pub is_new: bool,
 }
 
@@ -84,15 +70,24 @@ impl std::fmt::Display for OtherFormat {
 impl Balance {
     /// In the order of the table's columns.
     pub fn counts(self) -> [u64; 8] {
-        bytemuck::cast(self)
+        let tallies = [self.down.passed, self.down.dropped, self.up.passed, self.up.dropped];
+        bytemuck::cast(tallies.map(|tally| [tally.packets, tally.bytes]))
+    }
+
+    fn of_counts(counts: [u64; 8]) -> Self {
+        let usage = |first: usize| Usage {
+            passed: Tally { packets: counts[first], bytes: counts[first + 1] },
+            dropped: Tally { packets: counts[first + 2], bytes: counts[first + 3] },
+        };
+        Self { down: usage(0), up: usage(4) }
     }
 
     fn combined(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
-        bytemuck::cast::<[u64; 8], _>(std::array::from_fn(|index| combine(self.counts()[index], other.counts()[index])))
+        Self::of_counts(std::array::from_fn(|index| combine(self.counts()[index], other.counts()[index])))
     }
 }
 
-impl Entry {
+impl AccountRecord {
     /// In RFC 3339's form, to the second. `None` if it is not known.
     pub fn since(&self) -> Option<String> {
         let opened = SystemTime::UNIX_EPOCH + Duration::from_nanos(self.opened_unix_ns);
@@ -104,14 +99,18 @@ impl Entry {
         for (column, count) in (2..).zip(&mut counts) {
             *count = row.get(column)?;
         }
-        Ok(Self { id: row.get(0)?, opened_unix_ns: row.get::<_, i64>(1)? as u64, balance: bytemuck::cast(counts) })
+        Ok(Self {
+            id: row.get(0)?,
+            opened_unix_ns: row.get::<_, i64>(1)? as u64,
+            balance: Balance::of_counts(bytemuck::cast(counts)),
+        })
     }
 }
 
 /// One for each id, in their order. Counters only grow, so of two readings of one account the higher is the later.
-pub fn totals(mut entries: Vec<Entry>) -> Vec<Entry> {
+pub fn totals(mut entries: Vec<AccountRecord>) -> Vec<AccountRecord> {
     entries.sort_by(|one, other| (&one.id, one.opened_unix_ns).cmp(&(&other.id, other.opened_unix_ns)));
-    let mut merge = |belong_together: fn(&Entry, &Entry) -> bool, combine| {
+    let mut merge = |belong_together: fn(&AccountRecord, &AccountRecord) -> bool, combine| {
         entries.dedup_by(|next, kept| {
             let is_merged = belong_together(next, kept);
             if is_merged {
@@ -131,7 +130,7 @@ impl Store {
     }
 
     /// The saved accounts of one subscriber, or of all.
-    pub fn saved_accounts(&self, id: Option<&str>) -> Result<Vec<Entry>> {
+    pub fn saved_accounts(&self, id: Option<&str>) -> Result<Vec<AccountRecord>> {
         // The old files first: they go only once the database has their entries.
         let mut entries: Vec<_> = self.format_1_counters().into_iter().flat_map(|(_, entries)| entries).collect();
         entries.retain(|entry| id.is_none_or(|id| id == entry.id));
@@ -169,7 +168,7 @@ impl Store {
 
     /// Removes the database if it holds only zeros. Tells whether it stays.
     pub fn remove_unused_accounts(&self) -> Result<bool> {
-        let is_unused = |entries: Vec<Entry>| entries.iter().all(|entry| entry.balance == Balance::default());
+        let is_unused = |entries: Vec<AccountRecord>| entries.iter().all(|entry| entry.balance == Balance::default());
         if self.saved_accounts(None).is_ok_and(is_unused) {
             remove_if_present(&self.database())?;
         }
@@ -185,7 +184,7 @@ impl Store {
             connection.execute_batch(&format!("{CREATE}; PRAGMA user_version = {FORMAT}"))?;
         }
         let file = self.database().metadata()?;
-        Ok(Writer { connection, identity: Identity { device: file.dev(), inode: file.ino() }, is_new })
+        Ok(Writer { connection, identity: DatabaseId { device: file.dev(), inode: file.ino() }, is_new })
     }
 
     /// Also tells whether it is still blank. Even a reader may have to undo what a power cut left half done.
@@ -201,7 +200,7 @@ impl Store {
 impl Writer {
     /// Saves an account that may be new to the database. Its subscriber's closed accounts become one,
     /// so that the table does not grow with each reboot.
-    pub fn open(&self, entry: &Entry) -> Result<()> {
+    pub fn open(&self, entry: &AccountRecord) -> Result<()> {
         let (mut same, mut closed) = (vec![entry.clone()], Vec::new());
         for saved in select(&self.connection, Some(&entry.id))? {
             if saved.opened_unix_ns == entry.opened_unix_ns {
@@ -222,7 +221,7 @@ impl Writer {
         if same.get(1) == Some(entry) { Ok(()) } else { self.update(&totals(same)[0]) }
     }
 
-    pub fn update(&self, Entry { id, opened_unix_ns, balance }: &Entry) -> Result<()> {
+    pub fn update(&self, AccountRecord { id, opened_unix_ns, balance }: &AccountRecord) -> Result<()> {
         let [a, b, c, d, e, f, g, h] = balance.counts().map(|count| count as i64);
         let mut replace =
             self.connection.prepare_cached("REPLACE INTO accounts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
@@ -231,10 +230,10 @@ impl Writer {
     }
 }
 
-fn select(connection: &Connection, id: Option<&str>) -> Result<Vec<Entry>> {
+fn select(connection: &Connection, id: Option<&str>) -> Result<Vec<AccountRecord>> {
     let query = if id.is_some() { "SELECT * FROM accounts WHERE id = ?" } else { "SELECT * FROM accounts" };
     let mut statement = connection.prepare_cached(query)?;
-    Ok(statement.query_map(rusqlite::params_from_iter(id), Entry::of_row)?.collect::<Result<_, _>>()?)
+    Ok(statement.query_map(rusqlite::params_from_iter(id), AccountRecord::of_row)?.collect::<Result<_, _>>()?)
 }
 
 fn is_unreadable(error: &anyhow::Error) -> bool {
@@ -245,10 +244,10 @@ fn is_unreadable(error: &anyhow::Error) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::state_dir::StateDir;
+    use crate::store::state_dir::StateDir;
 
-    fn entry(opened_unix_ns: u64, count: u64) -> Entry {
-        Entry { id: "o'hara\"; --".to_owned(), opened_unix_ns, balance: bytemuck::cast([count; 8]) }
+    fn entry(opened_unix_ns: u64, count: u64) -> AccountRecord {
+        AccountRecord { id: "o'hara\"; --".to_owned(), opened_unix_ns, balance: Balance::of_counts([count; 8]) }
     }
 
     #[test]

@@ -10,12 +10,11 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::Store;
-use crate::{
-    faults::FaultKind,
-    kernel::bpffs,
+use super::{
+    Store,
     state_dir::{create_folder, remove_if_present},
 };
+use crate::{api::status::FaultKind, sys::bpffs};
 
 /// Of a pin that holds the bytes that a file should have. No bytes mean that the file should be gone.
 pub const UNSAVED_PREFIX: &str = "unsaved-";
@@ -95,6 +94,10 @@ impl Store {
 
     pub fn remove<T: Saved>(&self) {
         let _ = self.put(T::FOLDER, T::NAME, &[]);
+    }
+
+    pub fn save_or_remove<T: Saved>(&self, contents: Option<&T>) {
+        contents.map_or_else(|| self.remove::<T>(), |contents| self.save(contents));
     }
 
     /// Writes what waits among the pins. An error tells of the first file that still cannot be written.

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Folder, Saved, Store,
-    accounts::{Balance, Entry, UNDATED},
+    accounts::{AccountRecord, UNDATED},
 };
+use crate::api::counters::Balance;
 
 #[derive(Serialize, Deserialize)]
 struct Balances {
@@ -22,10 +23,11 @@ impl Saved for Balances {
 
 impl Store {
     /// Each file with its entries. Today's data folder may have been the state folder then.
-    pub(super) fn format_1_counters(&self) -> Vec<(PathBuf, Vec<Entry>)> {
+    pub(super) fn format_1_counters(&self) -> Vec<(PathBuf, Vec<AccountRecord>)> {
         let read = |path: PathBuf| {
             let Balances { subscribers } = self.load_from(&path)?;
-            let entries = subscribers.into_iter().map(|(id, balance)| Entry { id, opened_unix_ns: UNDATED, balance });
+            let entries =
+                subscribers.into_iter().map(|(id, balance)| AccountRecord { id, opened_unix_ns: UNDATED, balance });
             Some((path, entries.collect()))
         };
         self.state_dir.folders().map(|folder| folder.join("subscribers.json")).filter_map(read).collect()

@@ -1,14 +1,21 @@
-//! All that is saved: small JSON files, and the subscribers' counters in SQLite.
+//! The only layer that touches the disk: the user's files, small JSON files, and the subscribers' counters in
+//! SQLite. Each saved format has types of its own here, so that no change elsewhere alters it.
 //!
 //! A disk that is full, read-only or damaged is a fault, and never holds a change up. What cannot be
 //! written waits among the pins, and what cannot be read is set aside.
 
 pub mod accounts;
+pub mod clocks;
 mod files;
 mod format_1;
+pub mod formats;
+pub mod journal;
+pub mod state_dir;
+pub mod user_files;
 
 pub use self::files::{Folder, Saved, UNSAVED_PREFIX, decode, encode};
-use crate::{faults::Faults, state_dir::StateDir};
+use self::state_dir::StateDir;
+use crate::faults::Faults;
 
 #[derive(Clone)]
 pub struct Store {

@@ -3,7 +3,7 @@
 pub mod parse;
 pub mod print;
 
-use sluis_core::{clock::NS_PER_S, size::Unit};
+use sluis_core::meter::{Unit, clock::NS_PER_S};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rate {

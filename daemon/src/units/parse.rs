@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use sluis_core::{
-    clock::NS_PER_S,
-    size::{TOKENS_PER_PACKET, Unit},
-};
+use sluis_core::meter::{TOKENS_PER_PACKET, Unit, clock::NS_PER_S};
 
 use super::{Burst, Rate};
 use crate::problem::Problem;

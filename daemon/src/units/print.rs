@@ -1,6 +1,6 @@
 //! Prints quantities and outside text for people.
 
-use sluis_core::size::{TOKENS_PER_PACKET, Unit};
+use sluis_core::meter::{TOKENS_PER_PACKET, Unit};
 
 use super::Rate;
 

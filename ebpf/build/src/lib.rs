@@ -4,8 +4,10 @@
 //! the host, which has the same integer sizes and byte order, and the BPF linker retargets that.
 
 use std::{
+    collections::BTreeSet,
     env,
     ffi::CString,
+    fs,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -17,10 +19,23 @@ use bpf_linker::{Cpu, Linker, LinkerInput, LinkerOptions, OptLevel, OutputType};
 const RUSTFLAGS: [&str; 4] =
     ["-Cno-vectorize-loops", "-Cno-vectorize-slp", "-Cno-prepopulate-passes", "--cfg=sluis_bpf"];
 
-/// Writes `sluis.bpf.o` into `out_dir`. Only `exported_symbols` and what they use are kept.
-pub fn build_object(out_dir: &Path, exported_symbols: &[&str]) -> Result<()> {
+/// Writes `sluis.bpf.o` into `out_dir`. `sources` is the folder of the programs' source files.
+pub fn build_object(sources: &Path, out_dir: &Path) -> Result<()> {
     let bitcode = compile(out_dir)?;
-    link(&bitcode, &out_dir.join("sluis.bpf.o"), exported_symbols)
+    link(&bitcode, &out_dir.join("sluis.bpf.o"), &exported_symbols(sources)?)
+}
+
+/// The linker keeps only these and what they use: the programs, the global functions, and the maps. It ignores
+/// a name that is no symbol.
+fn exported_symbols(sources: &Path) -> Result<BTreeSet<String>> {
+    let mut symbols = BTreeSet::new();
+    for file in fs::read_dir(sources)? {
+        let text = fs::read_to_string(file?.path())?;
+        let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        let is_exported = |word: &&str| word.starts_with("sluis_") || !word.contains(char::is_lowercase);
+        symbols.extend(words.filter(is_exported).map(str::to_owned));
+    }
+    Ok(symbols)
 }
 
 fn compile(out_dir: &Path) -> Result<PathBuf> {
@@ -40,7 +55,7 @@ fn compile(out_dir: &Path) -> Result<PathBuf> {
     Ok(bitcode)
 }
 
-fn link(bitcode: &Path, object: &Path, exported_symbols: &[&str]) -> Result<()> {
+fn link(bitcode: &Path, object: &Path, exported_symbols: &BTreeSet<String>) -> Result<()> {
     // The linker reports through `tracing` only.
     tracing_subscriber::fmt()
         .with_max_level(tracing_subscriber::filter::LevelFilter::WARN)
@@ -49,7 +64,8 @@ fn link(bitcode: &Path, object: &Path, exported_symbols: &[&str]) -> Result<()> 
     let linker = Linker::new(LinkerOptions {
         target: Some(CString::new("bpfel")?),
         cpu: Cpu::V3,
-        cpu_features: CString::default(),
+        // Else LLVM fetches a packet's fields byte by byte. The verifier refuses such a load on a CPU that minds it.
+        cpu_features: CString::new("+allows-misaligned-mem-access")?,
         optimize: OptLevel::Default,
         unroll_loops: false,
         ignore_inline_never: false,
@@ -61,7 +77,7 @@ fn link(bitcode: &Path, object: &Path, exported_symbols: &[&str]) -> Result<()> 
         allow_bpf_trap: false,
     });
     let inputs = [LinkerInput::new_from_file(bitcode)];
-    linker.link_to_file(inputs, object, OutputType::Object, exported_symbols.iter().copied())?;
+    linker.link_to_file(inputs, object, OutputType::Object, exported_symbols.iter().map(String::as_str))?;
     ensure!(!linker.has_errors(), "LLVM cannot express the programs in BPF; see its messages above");
     Ok(())
 }

@@ -3,10 +3,11 @@
 use bytemuck::{Pod, Zeroable};
 
 pub const KEY_WORDS: usize = 6;
+/// A [`Key`](crate::flows::Key), as the hash takes it.
+pub type KeyWords = [u64; KEY_WORDS];
 pub const ALL_WORDS: u8 = (1 << KEY_WORDS) - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(C)]
 pub struct Seeds(pub [[u64; 2]; KEY_WORDS]);
 

@@ -1,41 +1,37 @@
 //! Every decision of the sluis data path: bytes, tables and a time go in, a verdict comes out.
 //!
 //! The TC and XDP programs compile this crate to BPF, and the daemon and the tests run it on the
-//! host. [`decide`] is the entry point, and its module follows a packet from start to end.
+//! host. Start at [`pipeline`], which follows a packet from start to end and alone knows all the
+//! other modules. Each module uses only those below it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`pipeline`] | The order of the stages, the actions and the counters |
+//! | [`shape`] | Departure times (EDT) and queue management (AQM) |
+//! | [`police`], [`hierarchy`] | A packet's colour; borrowing in groups |
+//! | [`classify`], [`fair`] | The ACL, the rules and the subscribers; who may spend when tokens are short |
+//! | [`maps`] | The layouts that the daemon and the programs share |
+//! | [`flows`] | The slots that hold each key's state |
+//! | [`packet`] | Parsing, sizing and rewriting |
+//! | [`meter`] | Token clocks, buckets and the markers of RFC 2697, 2698 and 4115 |
+//! | [`error`], [`hash`], [`word`], `verifier` | What all of them need |
 //!
 //! Code here has to pass the BPF verifier: loops are bounded, nothing can panic, and nothing is
 //! wider than 64 bits. Functions are inlined by force because a BPF call cannot return a struct.
 
 #![no_std]
 
-pub mod bucket;
-pub mod case;
 pub mod classify;
-pub mod clock;
-pub mod counters;
-mod decide;
-pub mod early_loss;
+pub mod error;
+pub mod fair;
 pub mod flows;
-pub mod fragments;
-pub mod frame;
 pub mod hash;
+pub mod hierarchy;
+pub mod maps;
 pub mod meter;
-pub mod own_flows;
 pub mod packet;
-pub mod parse;
+pub mod pipeline;
 pub mod police;
-mod remark;
-pub mod reset;
-pub mod screen;
 pub mod shape;
-pub mod share;
-pub mod size;
-pub mod stacking;
-pub mod subscriber;
-pub mod tables;
-pub mod taper;
-pub mod tree;
-pub mod watch;
+mod verifier;
 pub mod word;
-
-pub use decide::{Verdict, decide, decide_in, decide_plain};

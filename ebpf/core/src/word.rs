@@ -52,3 +52,38 @@ impl Word {
         self.0.fetch_add(amount as u64, SeqCst)
     }
 }
+
+/// A struct that can be laid over any run of words.
+///
+/// # Safety
+///
+/// It must be `repr(C)` or an array, and be made of [`Word`]s alone.
+pub unsafe trait Words: Sized {
+    /// The same memory as another struct.
+    #[inline(always)]
+    fn view<T: Words>(&self) -> &T {
+        const { assert!(size_of::<T>() == size_of::<Self>()) };
+        // SAFETY: both types are the same number of words, and a word takes any value through `&`.
+        unsafe { &*core::ptr::from_ref(self).cast() }
+    }
+
+    fn words(&self) -> &[Word] {
+        // SAFETY: the type is exactly this many words.
+        unsafe { core::slice::from_raw_parts(core::ptr::from_ref(self).cast(), size_of::<Self>() / size_of::<Word>()) }
+    }
+
+    fn copy_from(&self, source: &Self) {
+        for (word, source) in self.words().iter().zip(source.words()) {
+            word.set(source.get());
+        }
+    }
+
+    fn clear(&self) {
+        self.words().iter().for_each(|word| word.set(0));
+    }
+}
+
+// SAFETY: it is one word.
+unsafe impl Words for Word {}
+// SAFETY: an array has no padding.
+unsafe impl<T: Words, const N: usize> Words for [T; N] {}

@@ -2,9 +2,11 @@
 
 use proptest::{prelude::*, test_runner::RngSeed};
 use sluis_core::{
-    bucket::{Cost, Profile},
-    clock::{Clock, NS_PER_S},
-    meter::{Algorithm, Buckets, Color, Meter},
+    meter::{
+        Algorithm, Buckets, Color, Meter,
+        bucket::{Cost, Profile},
+        clock::{Clock, NS_PER_S},
+    },
     word::Word,
 };
 

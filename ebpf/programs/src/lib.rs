@@ -1,11 +1,15 @@
 //! The TC and XDP programs: thin shells that hand a hook's packet and the maps to `sluis_core`.
+//!
+//! Every function whose name starts with `sluis_` is a program or a global BPF function.
 
 #![no_std]
 
 mod detour;
-mod hold;
+mod dispatch;
+mod edt;
 mod linear;
 mod maps;
+mod skb;
 mod stages;
 mod tc;
 mod xdp;

@@ -2,17 +2,22 @@
 
 use core::hint::cold_path;
 
-use sluis_core::frame::Bytes;
+use sluis_core::packet::frame::Bytes;
 
-/// The context's `data` and `data_end`.
 pub struct LinearPart {
-    pub start: usize,
-    pub end: usize,
+    start: usize,
+    end: usize,
 }
 
-/// LLVM fetches bytes one by one unless it takes them to be aligned. In BPF, a packet's need not be.
-#[repr(C, align(8))]
-struct Aligned<const N: usize>([u8; N]);
+impl LinearPart {
+    /// # Safety
+    ///
+    /// These must be the context's `data` and `data_end`, with no write to the packet while this lives.
+    #[inline(always)]
+    pub unsafe fn new(start: u32, end: u32) -> Self {
+        Self { start: start as usize, end: end as usize }
+    }
+}
 
 impl Bytes for LinearPart {
     /// The verifier follows this only for a constant `offset`.
@@ -23,8 +28,7 @@ impl Bytes for LinearPart {
             cold_path();
             return None;
         }
-        // SAFETY: the N bytes lie between the two pointers that the kernel gave. This is only ever
-        // compiled to BPF, whose verifier refuses a misaligned load on any CPU that would mind it.
-        Some(unsafe { (*(first as *const Aligned<N>)).0 })
+        // SAFETY: the N bytes lie between the two pointers that the kernel gave, and bytes need no alignment.
+        Some(unsafe { (first as *const [u8; N]).read() })
     }
 }

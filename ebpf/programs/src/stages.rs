@@ -1,149 +1,126 @@
-//! The core's stages as global functions.
-//!
-//! The verifier checks a global function once, for any arguments. Inlined, each stage would be
-//! checked again for every path through the stages before it, which Linux 6.1 gives up on.
-//!
-//! A global function returns only a number, and must allow for null pointers. It is also verified
-//! when nothing calls it, so one that a policy has no use for returns at once.
+//! The core's pipeline on the maps, with each [`Stage`] as a global BPF function.
 
+use core::hint::cold_path;
+
+use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
+use bytemuck::Contiguous;
 use sluis_core::{
-    case::{Case, Ruling},
-    classify::classify,
-    meter::Color,
-    police::{find_slot, give_back, police},
-    shape::shape,
-    share::{
-        self, Request,
-        backlog::{self, Dues},
-    },
-    subscriber,
-    tables::{Direction, NO_RULE, Tables},
-    watch,
+    error::{Error, Result},
+    maps::context::PacketContext,
+    packet::{Direction, frame::Frame, size::Size},
+    pipeline::{self, Stage, Stages, Verdict},
 };
 
-use crate::maps::STAGED;
+use crate::maps::{Maps, count_error, features};
 
-/// What a stage returns for `None`.
-pub const NONE: u32 = NO_RULE - 1;
+/// A flat program has no room left for it on its 512 bytes of stack.
+#[btf_map]
+static CONTEXT: PerCpuArray<PacketContext, 1> = PerCpuArray::new();
 
+/// A global function returns only a number: 0 or 1 for an answer, and this plus its number for an error.
+const FIRST_ERROR: u32 = 2;
+
+macro_rules! global_functions {
+    ($($stage:ident => $function:ident,)*) => {
+        $(
+            /// # Safety
+            ///
+            /// As for [`run`].
+            #[unsafe(no_mangle)]
+            #[inline(never)]
+            unsafe extern "C" fn $function(context: *mut PacketContext) -> u32 {
+                // SAFETY: the caller vouches for the pointer.
+                match unsafe { run(Stage::$stage, context) } {
+                    Ok(answer) => answer.into(),
+                    Err(error) => FIRST_ERROR + error as u32,
+                }
+            }
+        )*
+
+        impl<const IS_FLAT: bool, const IS_INLINED: bool> Stages for Maps<IS_FLAT, IS_INLINED> {
+            const INLINES_POLICING: bool = IS_INLINED;
+
+            #[inline(always)]
+            fn call(&self, stage: Stage, context: &mut PacketContext) -> Result<bool> {
+                decode(match stage {
+                    // SAFETY: the pointer comes from an exclusive reference that outlives the call.
+                    $(Stage::$stage => unsafe { $function(context) },)*
+                })
+            }
+        }
+    };
+}
+
+global_functions! {
+    Acl => sluis_acl,
+    Classify => sluis_classify,
+    FindSubscriber => sluis_find_subscriber,
+    FindBan => sluis_find_ban,
+    Police => sluis_police,
+    Draw => sluis_draw,
+    GiveBack => sluis_give_back,
+    FindSlot => sluis_find_slot,
+    FindPendingCharge => sluis_find_pending_charge,
+    EnqueueInGroup => sluis_enqueue_in_group,
+    Shape => sluis_shape,
+    FindHtbSlot => sluis_find_htb_slot,
+    RecordUsage => sluis_record_usage,
+}
+
+/// The argument is a raw pointer because the verifier reads its type from BTF, and wants it checked for null.
+///
+/// # Safety
+///
+/// `context` must be null, or be usable as an exclusive reference during the call.
 #[inline(always)]
-pub fn found(result: u32) -> Option<u32> {
-    (result != NONE).then_some(result)
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_classify(case: *const Case) -> u32 {
-    let Some(case) = borrow(case) else { return NONE };
-    STAGED.link(case.link_index).and_then(|link| classify(&STAGED, link, &case.packet)).unwrap_or(NONE)
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_find_slot(case: *mut Case) -> u32 {
-    let is_needed = STAGED.layout().key_words != 0 && STAGED.layout().has_shaped_rules;
-    let Some(case) = borrow_mut(case).filter(|_| is_needed) else { return NONE };
-    find_slot(&STAGED, case).map_or(NONE, |()| 0)
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_police(case: *mut Case) -> u32 {
-    let Some(case) = borrow_mut(case) else { return NONE };
-    case.taker(&STAGED).and_then(|taker| police(&STAGED, taker, case)).map_or(NONE, |color| color as u32)
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_give_back(case: *const Case, color: u32) -> u32 {
-    let Some(case) = borrow(case).filter(|_| STAGED.layout().group_depth != 0) else { return NONE };
-    give_back(&STAGED, case, if color == Color::Green as u32 { Color::Green } else { Color::Yellow })
-        .map_or(NONE, |()| 0)
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_shape(case: *const Case, ruling: *mut Ruling) -> u32 {
-    let Some(case) = borrow(case).filter(|_| STAGED.layout().has_shaped_rules) else { return NONE };
-    let Some(ruling) = borrow_mut(ruling) else { return NONE };
-    let Some(shaped) = shape(&STAGED, case) else { return NONE };
-    *ruling = shaped;
-    0
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_find_subscriber(case: *mut Case, direction: u32) -> u32 {
-    let Some(case) = borrow_mut(case).filter(|_| STAGED.layout().has_subscribers) else { return NONE };
-    let direction = if direction == Direction::Ingress as u32 { Direction::Ingress } else { Direction::Egress };
-    subscriber::find(&STAGED, case, direction).map_or(NONE, u32::from)
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_find_lane(case: *const Case, departure_ns: u64) -> u32 {
-    let Some(case) = borrow(case).filter(|_| STAGED.layout().has_lanes) else { return NONE };
-    subscriber::lane(&STAGED, case, departure_ns).unwrap_or(NONE)
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_draw(case: *const Case, request: *const Request) -> u32 {
-    let Some(case) = borrow(case).filter(|_| STAGED.layout().group_depth != 0) else { return NONE };
-    let Some(request) = borrow(request) else { return NONE };
-    share::draw(&STAGED, case, request).map_or(NONE, |()| 0)
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_find_dues(case: *const Case, dues: *mut Dues) -> u32 {
-    let Some(case) = borrow(case).filter(|_| shapes_in_groups()) else { return NONE };
-    let Some(dues) = borrow_mut(dues) else { return NONE };
-    let Some(found) = backlog::dues(&STAGED, case) else { return NONE };
-    *dues = found;
-    0
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_take_turn(case: *mut Case, dues: *const Dues) -> u32 {
-    let Some(case) = borrow_mut(case).filter(|_| shapes_in_groups()) else { return NONE };
-    let Some(dues) = borrow(dues) else { return NONE };
-    let Some(turn) = backlog::take_turn(&STAGED, case, dues) else { return NONE };
-    case.turn = turn;
-    0
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_find_ban(case: *const Case) -> u32 {
-    let Some(case) = borrow(case).filter(|_| STAGED.layout().has_watched_keys) else { return NONE };
-    watch::find_ban(&STAGED, case).map_or(NONE, |()| 0)
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_record(case: *const Case, ruling: *const Ruling) -> u32 {
-    let Some(case) = borrow(case).filter(|_| STAGED.layout().has_watched_keys) else { return NONE };
-    let Some(ruling) = borrow(ruling) else { return NONE };
-    watch::record(&STAGED, case, ruling).map_or(NONE, |()| 0)
+unsafe fn run(stage: Stage, context: *mut PacketContext) -> Result<bool> {
+    if !stage.is_used(features()) {
+        return Ok(false);
+    }
+    // SAFETY: the caller vouches for the pointer.
+    let context = unsafe { context.as_mut() }.ok_or(Error::MissingContext)?;
+    stage.run(&<Maps>::of_bank(context.bank.into())?, context)
 }
 
 #[inline(always)]
-fn shapes_in_groups() -> bool {
-    STAGED.layout().group_depth != 0 && STAGED.layout().has_shaped_rules
+fn decode(result: u32) -> Result<bool> {
+    if result < FIRST_ERROR {
+        return Ok(result != 0);
+    }
+    cold_path();
+    Err(Error::from_integer(result - FIRST_ERROR).unwrap_or(Error::MissingContext))
 }
 
-/// The arguments are raw pointers because the verifier reads their types from BTF, where an
-/// `Option` is no pointer.
+/// For any policy.
 #[inline(always)]
-pub fn borrow<'a, T>(argument: *const T) -> Option<&'a T> {
-    // SAFETY: every caller of a stage passes a reference that outlives the call.
-    unsafe { argument.as_ref() }
+pub fn decide_staged(frame: &mut impl Frame, direction: Direction) -> Verdict {
+    match <Maps>::in_force() {
+        Ok(maps) => pipeline::decide(&maps, frame, direction, &mut PacketContext::default()),
+        Err(error) => pass_unlimited(error, frame),
+    }
+}
+
+/// For a [flat](sluis_core::maps::features::Features::is_flat) policy.
+#[inline(always)]
+pub fn decide_flat(frame: &mut impl Frame, direction: Direction) -> Verdict {
+    if let Ok(maps) = Maps::<true, true>::in_force()
+        && let Some(verdict) = pipeline::decide_plain(&maps, frame, direction)
+    {
+        return verdict;
+    }
+    cold_path();
+    let maps = match Maps::<true, false>::in_force() {
+        Ok(maps) => maps,
+        Err(error) => return pass_unlimited(error, frame),
+    };
+    let Some(context) = CONTEXT.get_ptr_mut(0) else { return pass_unlimited(Error::MissingContext, frame) };
+    // SAFETY: the value is this CPU's own, and no other program runs on it until this one returns. Zeros are a
+    // valid context, and only valid ones are written.
+    pipeline::decide(&maps, frame, direction, unsafe { &mut *context })
 }
 
 #[inline(always)]
-pub fn borrow_mut<'a, T>(argument: *mut T) -> Option<&'a mut T> {
-    // SAFETY: every caller of a stage passes an exclusive reference that outlives the call.
-    unsafe { argument.as_mut() }
+fn pass_unlimited(error: Error, frame: &impl Frame) -> Verdict {
+    count_error(error, Size::of_single_frame(frame));
+    Verdict::Pass
 }

@@ -1,4 +1,4 @@
-//! The XDP program. It takes frames in several buffers, so jumbo frames are charged in full.
+//! A policy's programs at XDP. They take frames in several buffers, so jumbo frames are charged in full.
 
 use core::mem::MaybeUninit;
 
@@ -12,24 +12,24 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 use sluis_core::{
-    Verdict, decide,
-    frame::{Bytes, Frame},
-    packet::Packet,
-    parse::{find_inner_ip, parse},
-    size::Size,
-    tables::Direction,
+    packet::{
+        Direction, Packet,
+        frame::{Bytes, Frame},
+        parse::{find_inner_ip, parse},
+        size::Size,
+    },
+    pipeline::Verdict,
 };
 
 use crate::{
     linear::LinearPart,
-    maps::{STAGED, decide_flat},
-    stages::{NONE, borrow, borrow_mut, found},
+    stages::{decide_flat, decide_staged},
 };
 
 #[xdp(frags)]
 #[inline(always)]
-pub fn sluis_xdp(context: XdpContext) -> u32 {
-    action_for(decide(&STAGED, &mut Buffer(context), Direction::Ingress))
+pub fn sluis_staged_xdp(context: XdpContext) -> u32 {
+    action_for(decide_staged(&mut Buffer(context), Direction::Ingress))
 }
 
 #[xdp(frags)]
@@ -42,62 +42,33 @@ pub fn sluis_flat_xdp(context: XdpContext) -> u32 {
 fn action_for(verdict: Verdict) -> u32 {
     match verdict {
         // The daemon puts no shaping rule on XDP.
-        Verdict::Pass | Verdict::Hold { .. } => XDP_PASS,
+        Verdict::Pass | Verdict::Enqueue { .. } => XDP_PASS,
         Verdict::Drop => XDP_DROP,
     }
 }
 
-/// Holds a hook's place while a change of policy is prepared.
-#[xdp(frags)]
-pub fn sluis_idle_xdp(_context: XdpContext) -> u32 {
-    XDP_PASS
-}
-
 struct Buffer(XdpContext);
 
-/// A global function, as those in [`stages`](crate::stages).
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_parse_xdp(buffer: *mut xdp_md, has_ethernet_header: u32, packet: *mut Packet) -> u32 {
-    let Some(packet) = borrow_mut(packet) else { return 0 };
-    parse(&Buffer(XdpContext::new(buffer)), has_ethernet_header != 0, packet).into()
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_measure_xdp(
-    buffer: *mut xdp_md,
-    packet: *const Packet,
-    mtu_bytes: u32,
-    size: *mut Size,
-) -> u32 {
-    let Some(packet) = borrow(packet) else { return 0 };
-    let Some(size) = borrow_mut(size) else { return 0 };
-    let Some(measured) = Size::of_aggregate(&Buffer(XdpContext::new(buffer)), packet, mtu_bytes) else { return 0 };
-    *size = measured;
-    measured.frames
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn sluis_inner_ip_xdp(buffer: *mut xdp_md, start: u32) -> u32 {
-    find_inner_ip(&Buffer(XdpContext::new(buffer)), start).unwrap_or(NONE)
-}
-
 impl Frame for Buffer {
+    const IS_AT_XDP: bool = true;
+
     #[inline(always)]
     fn parse(&self, has_ethernet_header: bool, packet: &mut Packet) -> bool {
-        sluis_parse_xdp(self.0.ctx, has_ethernet_header.into(), packet) != 0
+        // SAFETY: the context is the one that the kernel passed in, and the other pointers come from references.
+        unsafe { sluis_parse_xdp(self.0.ctx, has_ethernet_header.into(), packet) != 0 }
     }
 
     #[inline(always)]
     fn measure_aggregate(&self, packet: &Packet, mtu_bytes: u32, size: &mut Size) {
-        sluis_measure_xdp(self.0.ctx, packet, mtu_bytes, size);
+        // SAFETY: as in `parse`.
+        unsafe { sluis_measure_xdp(self.0.ctx, packet, mtu_bytes, size) };
     }
 
     #[inline(always)]
     fn find_inner_ip(&self, start: u32) -> Option<u32> {
-        found(sluis_inner_ip_xdp(self.0.ctx, start))
+        // SAFETY: as in `parse`.
+        let offset = unsafe { sluis_inner_ip_xdp(self.0.ctx, start) };
+        (offset != 0).then_some(offset)
     }
 
     #[inline(always)]
@@ -124,10 +95,11 @@ impl Frame for Buffer {
     #[inline(always)]
     fn at_hand(&self) -> impl Bytes {
         // SAFETY: the context is the one that the kernel passed in, and XDP programs may read these fields.
-        let (start, end) = unsafe {
-            ((&raw const (*self.0.ctx).data).read_volatile(), (&raw const (*self.0.ctx).data_end).read_volatile())
-        };
-        LinearPart { start: start as usize, end: end as usize }
+        // A write needs `&mut self`, which the result keeps away.
+        unsafe {
+            let start = (&raw const (*self.0.ctx).data).read_volatile();
+            LinearPart::new(start, (&raw const (*self.0.ctx).data_end).read_volatile())
+        }
     }
 
     #[inline(always)]
@@ -135,4 +107,48 @@ impl Frame for Buffer {
         // SAFETY: the helper checks the offset, and reads N bytes from an array of N.
         unsafe { bpf_xdp_store_bytes(self.0.ctx, offset, bytes.as_mut_ptr().cast(), N as u32) == 0 }
     }
+}
+
+// These are global functions, which the verifier checks apart, as it does the stages.
+
+/// # Safety
+///
+/// `buffer` must be the program's context. Each other pointer must be null, or be usable as a reference.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn sluis_parse_xdp(buffer: *mut xdp_md, has_ethernet_header: u32, packet: *mut Packet) -> u32 {
+    // SAFETY: the caller vouches for the pointer.
+    let Some(packet) = (unsafe { packet.as_mut() }) else { return 0 };
+    parse(&Buffer(XdpContext::new(buffer)), has_ethernet_header != 0, packet).into()
+}
+
+/// # Safety
+///
+/// `buffer` must be the program's context. Each other pointer must be null, or be usable as a reference.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn sluis_measure_xdp(
+    buffer: *mut xdp_md,
+    packet: *const Packet,
+    mtu_bytes: u32,
+    size: *mut Size,
+) -> u32 {
+    // SAFETY: the caller vouches for the pointer.
+    let Some(packet) = (unsafe { packet.as_ref() }) else { return 0 };
+    // SAFETY: as above.
+    let Some(size) = (unsafe { size.as_mut() }) else { return 0 };
+    let Some(measured) = Size::of_aggregate(&Buffer(XdpContext::new(buffer)), packet, mtu_bytes) else { return 0 };
+    *size = measured;
+    measured.frames
+}
+
+/// 0 if there is none.
+///
+/// # Safety
+///
+/// `buffer` must be the program's context.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn sluis_inner_ip_xdp(buffer: *mut xdp_md, start: u32) -> u32 {
+    find_inner_ip(&Buffer(XdpContext::new(buffer)), start).unwrap_or(0)
 }

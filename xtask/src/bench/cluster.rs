@@ -14,7 +14,7 @@ use sluis_lab::{
 
 use super::table::Table;
 
-const SCRIPT: &str = include_str!("../../../daemon/src/controllers/cluster/exchange.lua");
+const SCRIPT: &str = include_str!("../../../daemon/src/control/cluster/exchange.lua");
 const WHOLE: f64 = 1e9;
 const MAX_ROUNDS: u32 = 60;
 

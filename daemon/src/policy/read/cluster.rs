@@ -45,7 +45,7 @@ pub fn read_cluster(table: &Table) -> Option<Cluster> {
         table.forbid(&["ca-file"], "is for TLS", "start each address with rediss://");
     }
     let path = |key| table.read(key, |value| std::path::absolute(folder_of(value).join(value.text()?)).ok());
-    let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let host_name = || table.context.named_files.environment.host_name();
     Some(Cluster {
         name: table.read("name", |value| value.parsed(parse_cluster_name)).unwrap_or("default".to_owned()),
         node: table.read("node", |value| value.parsed(parse_name)).unwrap_or_else(host_name),

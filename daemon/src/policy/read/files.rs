@@ -2,8 +2,7 @@
 
 use std::{
     cell::RefCell,
-    fs::{self, File},
-    io::{self, Read},
+    io,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -26,28 +25,36 @@ pub struct Sources {
     pub named: Vec<Arc<Source>>,
 }
 
-/// The files that a policy names, each read once.
-#[derive(Default)]
-pub struct NamedFiles(pub RefCell<Vec<Arc<Source>>>);
+/// All that the reader needs of the machine.
+pub trait Environment {
+    /// `None` if it is no folder.
+    fn list_folder(&self, path: &Path) -> Option<io::Result<Vec<PathBuf>>>;
+    /// No more than the first `most_bytes`.
+    fn read_file(&self, path: &Path, most_bytes: u64) -> io::Result<Vec<u8>>;
+    fn host_name(&self) -> String;
+}
 
-impl NamedFiles {
+/// The files that a policy names, each read once.
+pub struct NamedFiles<'e> {
+    pub environment: &'e dyn Environment,
+    pub known: RefCell<Vec<Arc<Source>>>,
+}
+
+impl NamedFiles<'_> {
     pub fn open(&self, path: &Path, max_bytes: u64) -> Result<Arc<Source>, Problem> {
-        let (mut known, name) = (self.0.borrow_mut(), path.display().to_string());
+        let (mut known, name) = (self.known.borrow_mut(), path.display().to_string());
         if let Some(source) = known.iter().find(|source| source.path == name) {
             return Ok(source.clone());
         }
-        let source = Arc::new(read_text(path, max_bytes)?);
+        let source = Arc::new(read_text(self.environment, path, max_bytes)?);
         known.push(source.clone());
         Ok(source)
     }
 }
 
 /// `path` itself, or the `*.toml` in it in name order.
-pub fn policy_files(path: &Path) -> Result<Vec<PathBuf>, Problem> {
-    if !path.is_dir() {
-        return Ok(vec![path.to_owned()]);
-    }
-    let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+pub fn policy_files(environment: &dyn Environment, path: &Path) -> Result<Vec<PathBuf>, Problem> {
+    let Some(entries) = environment.list_folder(path) else { return Ok(vec![path.to_owned()]) };
     let mut files: Vec<PathBuf> = entries.map_err(|error| unreadable(path, &error))?;
     // Editors and macOS leave hidden files with the same ending.
     let is_hidden = |file: &Path| file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
@@ -62,11 +69,8 @@ pub fn policy_files(path: &Path) -> Result<Vec<PathBuf>, Problem> {
     Ok(files)
 }
 
-pub fn read_text(path: &Path, max_bytes: u64) -> Result<Source, Problem> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(max_bytes + 1).read_to_end(&mut bytes))
-        .map_err(|error| unreadable(path, &error))?;
+pub fn read_text(environment: &dyn Environment, path: &Path, max_bytes: u64) -> Result<Source, Problem> {
+    let bytes = environment.read_file(path, max_bytes + 1).map_err(|error| unreadable(path, &error))?;
     if bytes.len() as u64 > max_bytes {
         let cause = format!("{} is larger than {} MiB", path.display(), max_bytes >> 20);
         return Err(Problem::new(cause, "check that it is the right file"));

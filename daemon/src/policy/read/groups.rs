@@ -1,6 +1,6 @@
 //! `[[group]]`, and the keys that put a rule or a group in one.
 
-use sluis_core::{share::PRIORITIES, size::Unit, tables::Direction};
+use sluis_core::{maps::class::PRIORITIES, meter::Unit, packet::Direction};
 
 use super::{
     controls::{CONTROL_KEYS, Declared, read_controls},
@@ -10,8 +10,10 @@ use super::{
 };
 use crate::{
     policy::{
-        Role, Rule, Share, Treatment,
+        Share,
+        entries::Group,
         limit::{Limit, Refill},
+        throttle::Throttle,
     },
     problem::Problem,
     units::{Rate, parse, print},
@@ -19,7 +21,7 @@ use crate::{
 
 pub const SHARE_KEYS: &[&str] = &["parent", "ceil", "priority"];
 
-pub fn read_group(table: &Table, declared: &Declared) -> Option<Rule> {
+pub fn read_group(table: &Table, declared: &Declared) -> Option<Group> {
     table.reject_unknown_keys(&[&["name", "cir", "bc"], SHARE_KEYS, CONTROL_KEYS].concat(), |_| None);
     let name = table.require("name", r#"name = "uplink""#).and_then(|value| value.parsed(parse_name));
     let cir = table.require("cir", r#"a rate such as cir = "100mbit""#).and_then(|value| value.parsed(parse_bit_rate));
@@ -30,7 +32,14 @@ pub fn read_group(table: &Table, declared: &Declared) -> Option<Rule> {
     if controls.can_reject() {
         table.forbid(&["fallback"], "can reject only in a rule", "give a rate, or put `breaker` in the group's rules");
     }
-    Some(Rule { share, controls, ..Rule::new(Role::Group, name?, Direction::Egress, Treatment::Limit(limit?)) })
+    Some(Group {
+        name: name?,
+        direction: Direction::Egress,
+        limit: limit?,
+        share,
+        controls,
+        throttle: Throttle::default(),
+    })
 }
 
 pub fn read_share(table: &Table, limit: Option<&Limit>) -> Share {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use sluis_core::classify::{Field, MAX_RULES};
+use sluis_core::{maps::roots::MAX_RULES, packet::field::Field};
 
 use super::{
     limit::read_rate_beside,
@@ -12,9 +12,10 @@ use super::{
     value::{Table, Value},
 };
 use crate::{
+    interface::STANDARD_FRAME_BYTES,
     policy::{
         Rule, Treatment,
-        limit::{KeyPart, Limit, Per, STANDARD_FRAME_BYTES},
+        limit::{KeyPart, Limit, Per},
         matching::{AddressSet, Family, Match, address_value, value_address},
         ranges::Ranges,
         throttle::WHOLE,

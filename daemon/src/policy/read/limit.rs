@@ -1,6 +1,9 @@
 //! The keys of a rule that make up its [`Limit`].
 
-use sluis_core::{bucket::MAX_BURST_TOKENS, classify::Field, size::Unit};
+use sluis_core::{
+    meter::{Unit, bucket::MAX_BURST_TOKENS},
+    packet::field::Field,
+};
 
 use super::{
     matching::parse_number,

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use sluis_core::{classify::Field, packet::protocol};
+use sluis_core::packet::{field::Field, protocol};
 
 use super::{
     lists::{Lists, read_addresses},

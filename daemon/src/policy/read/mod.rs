@@ -16,7 +16,7 @@ mod value;
 
 use std::{cell::RefCell, collections::HashMap, net::SocketAddr, path::Path, sync::Arc};
 
-use sluis_core::{classify::MAX_RULES, tables::Direction};
+use sluis_core::{maps::roots::MAX_RULES, packet::Direction};
 use toml::{Spanned, de::DeTable};
 
 use self::{
@@ -25,10 +25,16 @@ use self::{
     lists::Lists,
     value::{Context, Table},
 };
-pub use self::{files::Sources, lists::parse_prefix, matching::parse_number, rule::parse_interface};
+pub use self::{
+    files::{Environment, Sources},
+    lists::parse_prefix,
+    matching::parse_number,
+    rule::parse_interface,
+};
 use super::{
-    InterfaceOptions, NamePattern, Policy, Rule,
+    GroupId, InterfaceOptions, NamePattern, Policy, Rule,
     diagnostics::{Diagnostics, Place, Source},
+    entries::Group,
     hierarchy::duplex_groups,
     lint::{self, RulePlaces},
     names,
@@ -43,10 +49,10 @@ pub struct Loaded {
 }
 
 /// Reads a policy file, or a folder of them.
-pub fn load(path: &Path) -> Result<Loaded, Diagnostics> {
+pub fn load(environment: &dyn Environment, path: &Path) -> Result<Loaded, Diagnostics> {
     let mut tokens = 0;
     let mut read = |file: &Path| {
-        let source = files::read_text(file, files::MAX_POLICY_BYTES)?;
+        let source = files::read_text(environment, file, files::MAX_POLICY_BYTES)?;
         tokens += toml_parser::Source::new(&source.text).lex().count();
         let cause =
             || format!("with {} the policy has more than {} words and signs", file.display(), files::MAX_POLICY_TOKENS);
@@ -54,8 +60,8 @@ pub fn load(path: &Path) -> Result<Loaded, Diagnostics> {
             .then_some(Arc::new(source))
             .ok_or_else(|| Problem::new(cause(), "move long lists to files of their own"))
     };
-    match files::policy_files(path).and_then(|files| files.iter().map(|file| read(file)).collect()) {
-        Ok(toml) => read_sources(Sources { toml, named: Vec::new() }),
+    match files::policy_files(environment, path).and_then(|files| files.iter().map(|file| read(file)).collect()) {
+        Ok(toml) => read_sources(environment, Sources { toml, named: Vec::new() }),
         Err(problem) => {
             let mut errors = Diagnostics::errors();
             errors.push(None, problem);
@@ -65,14 +71,14 @@ pub fn load(path: &Path) -> Result<Loaded, Diagnostics> {
 }
 
 /// Reads a policy that is in no file.
-pub fn parse(text: &str) -> Result<Loaded, Diagnostics> {
+pub fn parse(environment: &dyn Environment, text: &str) -> Result<Loaded, Diagnostics> {
     let source = Source { path: "policy.toml".to_owned(), text: text.to_owned() };
-    read_sources(Sources { toml: vec![Arc::new(source)], named: Vec::new() })
+    read_sources(environment, Sources { toml: vec![Arc::new(source)], named: Vec::new() })
 }
 
-/// A named file that `sources` lacks is read from the disk.
-pub fn read_sources(Sources { toml, named }: Sources) -> Result<Loaded, Diagnostics> {
-    let (errors, named_files) = (RefCell::new(Diagnostics::errors()), NamedFiles(named.into()));
+/// A named file that `sources` lacks is read from `environment`.
+pub fn read_sources(environment: &dyn Environment, Sources { toml, named }: Sources) -> Result<Loaded, Diagnostics> {
+    let (errors, named_files) = (RefCell::new(Diagnostics::errors()), NamedFiles { environment, known: named.into() });
     let contexts: Vec<_> = toml.iter().map(|source| Context::new(source.clone(), &errors, &named_files)).collect();
     let documents: Vec<_> = contexts.iter().map(parse_toml).collect();
     let roots: Vec<_> =
@@ -97,7 +103,7 @@ pub fn read_sources(Sources { toml, named }: Sources) -> Result<Loaded, Diagnost
     if let Some(Source { path, .. }) = toml.iter().map(|source| &**source).find(|source| source.is_blank()) {
         warnings.push(None, Problem::new(format!("{path} is empty"), "if it is meant to be, put a comment in it"));
     }
-    Ok(Loaded { warnings, policy, sources: Sources { toml, named: named_files.0.take() } })
+    Ok(Loaded { warnings, policy, sources: Sources { toml, named: named_files.known.take() } })
 }
 
 /// With the places of its entries.
@@ -107,12 +113,17 @@ fn read_policy(roots: &[Table]) -> (Policy, Vec<RulePlaces>) {
     let declared =
         Declared { has_cluster: cluster.is_some(), breakers: breakers.iter().map(|table| table.key).collect() };
     let (breakers, cluster) = (breakers::read_breakers(&breakers), cluster.as_ref().and_then(cluster::read_cluster));
-    let (rules, mut places): (Vec<_>, Vec<_>) =
-        read_named(roots, "rule", &mut names, |table| rule::read_rule(table, &lists, &declared));
+    let (rules, mut places): (Vec<_>, Vec<_>) = read_named(
+        roots,
+        "rule",
+        &mut names,
+        |rule: &Rule| rule.key_of.as_ref().map(|_| &rule.name),
+        |table| rule::read_rule(table, &lists, &declared),
+    );
     let (groups, group_places) =
-        read_named(roots, "group", &mut names, |table| Some(vec![groups::read_group(table, &declared)?]));
+        read_named(roots, "group", &mut names, |_| None, |table| Some(vec![groups::read_group(table, &declared)?]));
     let plan_tables = named_tables(roots, "plan");
-    let plans = plan_tables.iter().flat_map(plans::read_plan).collect();
+    let plans = plan_tables.iter().map(plans::read_plan).collect();
     places.extend(plan_tables.iter().flat_map(|plan| {
         vec![RulePlaces { name: plan.context.place(plan.key_span.clone()), bc: None, parent: None }; 2]
     }));
@@ -131,9 +142,9 @@ fn read_policy(roots: &[Table]) -> (Policy, Vec<RulePlaces>) {
             file.and_then(|file| subscribers::read_subscribers(&file, folder_of(&file), &policy.plans, &policy.groups));
         policy.subscribers = Arc::new(subscribers.unwrap_or_default());
     }
-    let first_group = policy.rules.len() + policy.plans.len();
+    let first_group = policy.index_of_group(GroupId(0));
     for number in duplex_groups(&policy) {
-        policy.groups.push(Rule { direction: Direction::Ingress, ..policy.groups[number].clone() });
+        policy.groups.push(Group { direction: Direction::Ingress, ..policy.groups[number].clone() });
         places.push(places[first_group + number].clone());
     }
     (policy, places)
@@ -241,12 +252,13 @@ fn read_interfaces(roots: &[Table]) -> Vec<(NamePattern, InterfaceOptions)> {
 }
 
 /// The tables `[[section]]` of all files. `seen` holds the names that are taken.
-fn read_named(
+fn read_named<T>(
     roots: &[Table],
     section: &str,
     seen: &mut HashMap<String, Place>,
-    read: impl Fn(&Table) -> Option<Vec<Rule>>,
-) -> (Vec<Rule>, Vec<RulePlaces>) {
+    name_as_key: fn(&T) -> Option<&String>,
+    read: impl Fn(&Table) -> Option<Vec<T>>,
+) -> (Vec<T>, Vec<RulePlaces>) {
     let values: Vec<_> = roots.iter().filter_map(|root| root.get(section)).flat_map(|tables| tables.items()).collect();
     if let Some(first_too_many) = values.get(MAX_RULES) {
         let cause = format!("a policy holds at most {MAX_RULES} {section}s, and this one has {}", values.len());
@@ -263,10 +275,10 @@ fn read_named(
         }
         let [bc, parent] = ["bc", "parent"].map(|key| table.get(key).map(|value| value.place()));
         let (entries, places) = (entries?, RulePlaces { name: name.place(), bc, parent });
-        for key in entries.iter().filter(|entry| entry.key_of.is_some()) {
-            if let Some(first) = seen.insert(key.name.clone(), name.place()) {
+        for key in entries.iter().filter_map(name_as_key) {
+            if let Some(first) = seen.insert(key.clone(), name.place()) {
                 return name.fail(
-                    format!("one of its `keys` becomes the rule {:?}, which stands at {first}", key.name),
+                    format!("one of its `keys` becomes the rule {key:?}, which stands at {first}"),
                     "rename that one",
                 );
             }

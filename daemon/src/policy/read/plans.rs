@@ -1,7 +1,5 @@
 //! `[plan.NAME]`.
 
-use sluis_core::tables::Direction;
-
 use super::{
     groups::read_priority,
     limit::{LIMIT_KEYS, PER_KEYS, read_limit},
@@ -9,12 +7,12 @@ use super::{
     value::Value,
 };
 use crate::{
-    policy::{Role, Rule, Share, Treatment, names, subscribers::OWN_PLAN_PREFIX},
+    policy::{entries::Plan, subscribers::OWN_PLAN_PREFIX},
     problem::Problem,
 };
 
-/// Up and then down, as yet on no interface. A direction that it leaves out is not limited.
-pub fn read_plan(plan: &Value) -> [Rule; 2] {
+/// As yet on no interface. A direction that it leaves out is not limited.
+pub fn read_plan(plan: &Value) -> Plan {
     if let Err(Problem { cause, fix }) = parse_name(plan.key) {
         plan.reject_key(cause, fix);
     }
@@ -23,11 +21,10 @@ pub fn read_plan(plan: &Value) -> [Rule; 2] {
     }
     let table = plan.table("[plan.NAME] with `down` and `up`", &["down", "up", "priority"]);
     let keys: Vec<_> = LIMIT_KEYS.iter().copied().filter(|key| !PER_KEYS.contains(key)).collect();
-    let share = Share { priority: table.as_ref().map_or(0, read_priority), ..Share::default() };
-    [Direction::Ingress, Direction::Egress].map(|direction| {
-        let side = table.as_ref().and_then(|table| table.get(names::of(names::WAYS, direction)));
-        let limit = side.and_then(|side| read_limit(&side.table(r#"a table such as { cir = "100mbit" }"#, &keys)?));
-        let treatment = limit.map_or(Treatment::Allow, Treatment::Limit);
-        Rule { share: share.clone(), ..Rule::new(Role::Plan, plan.key.to_owned(), direction, treatment) }
-    })
+    let priority = table.as_ref().map_or(0, read_priority);
+    let [up, down] = ["up", "down"].map(|way| {
+        let side = table.as_ref()?.get(way)?;
+        read_limit(&side.table(r#"a table such as { cir = "100mbit" }"#, &keys)?)
+    });
+    Plan { name: plan.key.to_owned(), interfaces: Vec::new(), up, down, priority }
 }

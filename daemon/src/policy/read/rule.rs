@@ -10,7 +10,7 @@ use super::{
     value::{Table, Value},
 };
 use crate::{
-    policy::{NamePattern, Role, Rule, Treatment, names},
+    policy::{NamePattern, Rule, Treatment, names},
     problem::Problem,
 };
 
@@ -65,7 +65,7 @@ pub fn read_rule(table: &Table, lists: &Lists, declared: &Declared) -> Option<Ve
         enabled,
         share,
         controls,
-        ..Rule::new(Role::Rule, name?, direction?, treatment?)
+        ..Rule::new(name?, direction?, treatment?)
     };
     let mut rules = read_keys(table, &rule).unwrap_or_default();
     rules.push(rule);

@@ -4,7 +4,7 @@ use std::{collections::HashMap, ops::Range, path::Path};
 
 use csv::{Reader, ReaderBuilder, StringRecord};
 use ipnet::IpNet;
-use sluis_core::{size::Unit, subscriber::MAX_ID_BYTES};
+use sluis_core::{maps::subscriber::MAX_ID_BYTES, meter::Unit};
 use smallvec::SmallVec;
 
 use super::{
@@ -14,8 +14,9 @@ use super::{
 };
 use crate::{
     policy::{
-        Rule,
+        GroupId, PlanId,
         diagnostics::MAX_SHOWN,
+        entries::{Entry, Group, Plan},
         matching::address_value,
         subscribers::{MAX_PREFIXES, MAX_SUBSCRIBERS, Subscriber, Subscribers},
     },
@@ -45,7 +46,7 @@ struct Names<'p> {
     fits_group: Vec<bool>,
 }
 
-pub fn read_subscribers(file: &Value, folder: &Path, plans: &[Rule], groups: &[Rule]) -> Option<Subscribers> {
+pub fn read_subscribers(file: &Value, folder: &Path, plans: &[Plan], groups: &[Group]) -> Option<Subscribers> {
     let context = file.parsed(|name| file.context.open(&folder.join(name), MAX_SUBSCRIBERS_BYTES))?;
     let source = &context.source;
     let Some(header) = find_header(&source.text) else {
@@ -54,11 +55,11 @@ pub fn read_subscribers(file: &Value, folder: &Path, plans: &[Rule], groups: &[R
             .report(0..0, Problem::new("no row of this file names the columns id, plan and addresses, each once", fix));
         return None;
     };
-    let counts_bits = |side: &Rule| side.limit().is_some_and(|limit| limit.cir.unit == Unit::Bits);
+    let counts_bits = |side: Entry| side.limit().is_some_and(|limit| limit.cir.unit == Unit::Bits);
     let names = Names {
-        plans: plans.iter().step_by(2).map(|plan| plan.name.as_str()).zip(0..).collect(),
+        plans: plans.iter().map(|plan| plan.name.as_str()).zip(0..).collect(),
         groups: groups.iter().map(|group| group.name.as_str()).zip(0..).collect(),
-        fits_group: plans.chunks(2).map(|sides| sides.iter().all(counts_bits)).collect(),
+        fits_group: plans.iter().map(|plan| plan.entries().into_iter().all(counts_bits)).collect(),
     };
     let mut rows = read_rows(&context, &header, &names)?;
     rows.sort_unstable_by(|(one, one_start), (other, other_start)| (&one.id, one_start).cmp(&(&other.id, other_start)));
@@ -83,7 +84,7 @@ pub fn read_subscribers(file: &Value, folder: &Path, plans: &[Rule], groups: &[R
             Problem::new(cause, "give each subscriber one row, and each address one subscriber"),
         );
     }
-    Some(Subscribers { list, prefixes })
+    Some(Subscribers::new(list, prefixes))
 }
 
 fn reader(text: &str, delimiter: u8) -> Reader<&[u8]> {
@@ -224,7 +225,7 @@ fn read_row<'r>(
     }
     addresses.sort_unstable();
     addresses.dedup();
-    Ok(Some(Subscriber { id: id.into(), plan, group, addresses }))
+    Ok(Some(Subscriber { id: id.into(), plan: PlanId(plan), group: group.map(GroupId), addresses }))
 }
 
 /// An IPv4 address with its netmask may mean the one or the other, and someone is billed for it.

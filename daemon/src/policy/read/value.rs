@@ -23,7 +23,7 @@ use crate::{
 pub struct Context<'a> {
     pub source: Arc<Source>,
     pub errors: &'a RefCell<Diagnostics>,
-    named_files: &'a NamedFiles,
+    pub named_files: &'a NamedFiles<'a>,
     /// Lines with a syntax error. What the parser made of them is a guess, and draws no more errors.
     broken_lines: RefCell<Vec<Range<usize>>>,
 }

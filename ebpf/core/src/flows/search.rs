@@ -1,112 +1,106 @@
 //! Finds a key's slot, in two steps, so that the caller can read the clock while the memory answers.
 
-use super::{Cell, Cells, Keying, SET_SLOTS, Set};
+use super::{Blocks, Fingerprint, FlowTable, Owner, SET_SLOTS, Slot};
 use crate::{
+    error::Result,
     hash::{KEY_WORDS, reduce},
     meter::Meter,
 };
 
-const PROBED_SETS: u32 = 4;
+const SEARCHED_SETS: u32 = 4;
 /// The distances between a key's sets. Short ones keep them in one page of memory.
 const STRIDES: u32 = 4;
 
-pub struct Search<'t, C> {
-    keying: &'t Keying,
-    cells: C,
+pub struct Search<'t, B> {
+    table: FlowTable<'t, B>,
     key: [u64; KEY_WORDS],
-    tag: u64,
+    fingerprint: Fingerprint,
     /// The index of `first_set`.
     first: u32,
-    first_set: &'t Set,
+    first_set: &'t [Slot; SET_SLOTS as usize],
 }
 
 #[derive(Clone, Copy)]
-pub struct Slot<'t> {
+pub struct FoundSlot<'t> {
     pub index: u32,
-    pub cell: &'t Cell,
+    pub slot: &'t Slot,
 }
 
-enum Found<'t> {
-    Own(Slot<'t>),
-    /// With the tag that it had.
-    Vacant {
-        index: u32,
-        tag: u64,
-    },
+enum Candidate<'t> {
+    Own(FoundSlot<'t>),
+    Vacant { index: u32, owner: Owner },
+    AllBusy,
 }
 
-impl<'t, C: Cells<'t>> Search<'t, C> {
+impl<'t, B: Blocks<'t>> Search<'t, B> {
     #[inline(always)]
-    pub fn start(keying: &'t Keying, cells: C, hash: u64, key: [u64; KEY_WORDS]) -> Option<Self> {
-        let tag = hash | 1;
-        let first = reduce((tag >> 32) as u32, keying.slots / SET_SLOTS);
-        let first_set = cells.set(first)?;
+    pub fn start(table: FlowTable<'t, B>, hash: u64, key: [u64; KEY_WORDS]) -> Result<Self> {
+        let fingerprint = Fingerprint::of_hash(hash);
+        let first = reduce((hash >> 32) as u32, table.keying.slots / SET_SLOTS);
+        let first_set = table.set(first)?;
         first_set[0].start_fetching();
-        Some(Self { keying, cells, key, tag, first, first_set })
+        Ok(Self { table, key, fingerprint, first, first_set })
     }
 
     /// The key's slot, which it takes now if it has none. `None` if all that it may use are busy.
     #[inline(always)]
-    pub fn finish(self, meter: &Meter) -> Option<Slot<'t>> {
-        let Self { ref cells, tag, first, first_set, .. } = self;
+    pub fn finish(self, meter: &Meter) -> Result<Option<FoundSlot<'t>>> {
         // Nearly every packet ends here.
-        if let Some((index, cell)) = (first * SET_SLOTS..).zip(first_set).find(|(_, cell)| cell.tag.get() == tag) {
-            return Some(Slot { index, cell });
+        for (index, slot) in (self.first * SET_SLOTS..).zip(self.first_set) {
+            if slot.owner().fingerprint() == self.fingerprint {
+                return Ok(Some(FoundSlot { index, slot }));
+            }
         }
         // Losing a slot to another key on another CPU is no reason to overflow: look once more.
         for _ in 0..2 {
-            let (index, seen_tag) = match self.probe(meter)? {
-                Found::Own(slot) => return Some(slot),
-                Found::Vacant { index, tag } => (index, tag),
+            let (index, seen) = match self.best_candidate(meter)? {
+                Candidate::Own(found) => return Ok(Some(found)),
+                Candidate::Vacant { index, owner } => (index, owner),
+                Candidate::AllBusy => break,
             };
-            let cell = cells.cell(index)?;
-            let found_tag = cell.tag.compare_and_swap(seen_tag, tag);
-            if found_tag == seen_tag {
-                cell.offered.set(0);
-                self.store_key(index);
-            } else if found_tag != tag {
+            let slot = self.table.slot(index)?;
+            let owner = slot.claim(seen, self.fingerprint);
+            if owner == seen {
+                slot.offered.set(0);
+                self.table.store_key(index, &self.key)?;
+            } else if owner.fingerprint() != self.fingerprint {
                 continue;
             }
-            return Some(Slot { index, cell });
+            return Ok(Some(FoundSlot { index, slot }));
         }
-        None
+        Ok(None)
     }
 
-    /// The slot that holds `tag`, else an unused one, else the one idle for longest.
+    /// The key's own slot, else an unused one, else the one idle for longest.
     /// The choice does not depend on the time, so CPUs that race for one new key meet in one slot.
     #[inline(always)]
-    fn probe(&self, meter: &Meter) -> Option<Found<'t>> {
-        let Self { ref cells, tag, first: mut set, first_set, .. } = *self;
-        let sets = self.keying.slots / SET_SLOTS;
-        let (mut idlest, mut idlest_tokens) = ((0, 0), -1);
-        for probe in 0..PROBED_SETS {
-            for (index, cell) in (set * SET_SLOTS..).zip(if probe == 0 { first_set } else { cells.set(set)? }) {
-                // Buckets before tag: whoever sees the charge of a slot's new owner sees the owner too.
-                let idle_tokens = meter.idle_tokens(&cell.buckets);
-                match cell.tag.get() {
-                    seen if seen == tag => return Some(Found::Own(Slot { index, cell })),
-                    // Slots fill in probe order and never empty, so the key cannot lie past an unused one.
-                    0 => return Some(Found::Vacant { index, tag: 0 }),
-                    seen if idle_tokens > idlest_tokens => (idlest, idlest_tokens) = ((index, seen), idle_tokens),
-                    _ => {}
+    fn best_candidate(&self, meter: &Meter) -> Result<Candidate<'t>> {
+        let sets = self.table.keying.slots / SET_SLOTS;
+        let mut set = self.first;
+        let (mut idlest_index, mut idlest_owner, mut idlest_tokens) = (0, Owner::NOBODY, -1);
+        for step in 0..SEARCHED_SETS {
+            let slots = if step == 0 { self.first_set } else { self.table.set(set)? };
+            for (index, slot) in (set * SET_SLOTS..).zip(slots) {
+                // Buckets before owner: whoever sees the charge of a slot's new owner sees the owner too.
+                let idle_tokens = meter.idle_tokens(slot.state.of_meter());
+                let owner = slot.owner();
+                if owner.fingerprint() == self.fingerprint {
+                    return Ok(Candidate::Own(FoundSlot { index, slot }));
+                }
+                // Slots fill in the order of the search and never empty, so the key cannot lie past an unused one.
+                if owner.is_nobody() {
+                    return Ok(Candidate::Vacant { index, owner });
+                }
+                if !owner.is_held() && idle_tokens > idlest_tokens {
+                    (idlest_index, idlest_owner, idlest_tokens) = (index, owner, idle_tokens);
                 }
             }
-            set += reduce(tag as u32, (sets / 2).min(STRIDES)) * 2 + 1;
+            set += reduce(self.fingerprint.0 as u32, (sets / 2).min(STRIDES)) * 2 + 1;
             set -= if set >= sets { sets } else { 0 };
         }
-        (idlest_tokens >= 0).then_some(Found::Vacant { index: idlest.0, tag: idlest.1 })
-    }
-
-    #[inline(always)]
-    fn store_key(&self, index: u32) -> Option<()> {
-        let Self { keying, cells, key, .. } = self;
-        for (word, value) in cells.cell(keying.slots + index)?.words().into_iter().zip(key) {
-            word.set(*value);
+        if idlest_tokens < 0 {
+            return Ok(Candidate::AllBusy);
         }
-        (keying.cells_per_slot > 2).then_some(())?;
-        let [ports_and_vlans, interface_and_mark, ..] = cells.cell(2 * keying.slots + index)?.words();
-        ports_and_vlans.set(key[4]);
-        interface_and_mark.set(key[5]);
-        Some(())
+        Ok(Candidate::Vacant { index: idlest_index, owner: idlest_owner })
     }
 }

@@ -1,21 +1,9 @@
 //! The control law of CoDel (RFC 8289), for one flow, applied as packets join the queue.
 
-use bytemuck::Zeroable;
-
-use crate::word::Word;
+use crate::maps::shaper::Codel;
 
 /// About a round trip, so that a sender can react before the next signal.
 const INTERVAL_NS: u64 = 100_000_000;
-
-#[derive(Debug, Default, Zeroable)]
-#[repr(C)]
-pub struct Codel {
-    /// 0 while the delay is under the target.
-    next_signal_ns: Word,
-    last_signal_ns: Word,
-    /// Signals come faster with its square root.
-    count: Word,
-}
 
 impl Codel {
     #[inline(always)]

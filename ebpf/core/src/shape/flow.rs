@@ -1,11 +1,17 @@
 //! What the shaper remembers of each flow (5-tuple) that uses a queue.
 
-use bytemuck::Zeroable;
+use crate::{
+    error::Result,
+    flows::Key,
+    hash::KEY_WORDS,
+    maps::{
+        Tables,
+        context::PacketContext,
+        shaper::{SHAPER_FLOW_SLOTS, ShaperFlow, Shaping},
+    },
+    meter::bucket::leaked,
+};
 
-use super::{Shaping, codel::Codel, leaked};
-use crate::{case::Case, flows::Key, hash::KEY_WORDS, tables::Tables, word::Word};
-
-pub const QUEUED_FLOW_SLOTS: u32 = 1 << 15;
 /// A flow may use either slot of a pair.
 const WAYS: u32 = 2;
 /// A flow that has been silent for this long gives its slot up.
@@ -13,54 +19,39 @@ const IDLE_NS: u64 = 500_000_000;
 /// The qdisc sends a packet a little after its time.
 const LATENESS_NS: u64 = 1_000_000;
 
-/// A flow's packets come on one CPU at a time, so plain reads and writes do.
-#[derive(Debug, Default, Zeroable)]
-#[repr(C)]
-pub struct FlowEntry {
-    tag: Word,
-    /// When its last packet in the bulk lane leaves.
-    departure_ns: Word,
-    /// The tokens that it took lately, as of `seen_ns`.
-    usage: Word,
-    seen_ns: Word,
-    codel: Codel,
-    /// In the first slot of a pair: `departure_ns` of the flows that found both slots taken.
-    strays_departure_ns: Word,
-}
-
 /// A flow without a slot is never sparse and never signalled: it just queues.
 pub(super) struct QueuedFlow<'t> {
-    entry: &'t FlowEntry,
+    entry: &'t ShaperFlow,
     has_slot: bool,
 }
 
 #[inline(always)]
-pub(super) fn find<'t>(tables: &'t impl Tables, case: &Case) -> Option<QueuedFlow<'t>> {
+pub(super) fn find<'t>(tables: &'t impl Tables, context: &PacketContext) -> Result<QueuedFlow<'t>> {
     // With the rule in the key: a packet can be shaped on its way in and again on its way out.
-    let key = Key { mark: tables.rule(case.rule_index)?.buckets_id, ..Key::of(&case.packet, 0) };
-    let tag = tables.layout().seeds.hash(&bytemuck::cast::<Key, [u64; KEY_WORDS]>(key)) | 1;
-    let index = (tag >> 32) as u32 % (QUEUED_FLOW_SLOTS / WAYS) * WAYS;
-    let (first, second) = (tables.queued_flow(index)?, tables.queued_flow(index + 1)?);
+    let key = Key { mark: tables.rule(context.rule_index)?.buckets_id, ..Key::of(&context.packet, 0) };
+    let fingerprint = tables.features().seeds.hash(&bytemuck::cast::<Key, [u64; KEY_WORDS]>(key)) | 1;
+    let index = (fingerprint >> 32) as u32 % (SHAPER_FLOW_SLOTS / WAYS) * WAYS;
+    let (first, second) = (tables.shaper_flow(index)?, tables.shaper_flow(index + 1)?);
 
-    let is_idle = |entry: &FlowEntry| {
-        entry.tag.get() == 0 || entry.seen_ns.get().max(entry.departure_ns.get()) + IDLE_NS < case.now_ns
+    let is_idle = |entry: &ShaperFlow| {
+        entry.fingerprint.get() == 0 || entry.seen_ns.get().max(entry.departure_ns.get()) + IDLE_NS < context.now_ns
     };
     let entry = match () {
-        _ if first.tag.get() == tag => first,
-        _ if second.tag.get() == tag => second,
+        _ if first.fingerprint.get() == fingerprint => first,
+        _ if second.fingerprint.get() == fingerprint => second,
         _ if is_idle(first) => first,
         _ if is_idle(second) => second,
-        _ => return Some(QueuedFlow { entry: first, has_slot: false }),
+        _ => return Ok(QueuedFlow { entry: first, has_slot: false }),
     };
-    if entry.tag.get() != tag {
-        entry.tag.set(tag);
+    if entry.fingerprint.get() != fingerprint {
+        entry.fingerprint.set(fingerprint);
         // It may have been a stray a moment ago.
         entry.departure_ns.set(first.strays_departure_ns.get());
         entry.usage.set(0);
-        entry.seen_ns.set(case.now_ns);
+        entry.seen_ns.set(context.now_ns);
         entry.codel.reset();
     }
-    Some(QueuedFlow { entry, has_slot: true })
+    Ok(QueuedFlow { entry, has_slot: true })
 }
 
 impl QueuedFlow<'_> {

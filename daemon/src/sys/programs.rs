@@ -1,0 +1,384 @@
+//! The programs for one structure of policy, and the tables that give them their values.
+//!
+//! Verifying a program takes far longer than the rest of a change. So a policy that [fits](ProgramSpec::fits)
+//! the loaded programs only gets a new *generation* of tables, which one write to the kernel puts in force.
+
+use std::{
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{Ordering, fence},
+    },
+};
+
+use anyhow::{Context, Result, bail};
+use aya::{
+    Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned,
+    maps::{Array, Map, MapData, ProgramArray},
+    programs::Program,
+};
+use bytemuck::{NoUninit, Zeroable};
+use sluis_core::maps::{
+    Live, TcSlot,
+    features::Features,
+    hook::HookParams,
+    roots::{BankStarts, ROOTS_BANKS, Roots, WordTable},
+    rule::Rule,
+    subscriber::SubscriberClass,
+};
+
+use super::{
+    banks::{Banks, GracePeriod},
+    mapped::Mapped,
+    state_maps::{self, StateMaps},
+};
+
+pub(super) static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sluis.bpf.o"));
+
+const LIVE_SECTION: &str = ".data.live";
+/// [`Live`], as plain numbers.
+type LiveWords = [u64; size_of::<Live>() / 8];
+
+struct TableShape {
+    map: &'static str,
+    /// A table that changes often has more, so that a change need not wait for the packets of the one before.
+    banks: u32,
+    /// In elements.
+    least_capacity: usize,
+}
+
+/// The tables of words come first, in the order of [`WordTable`].
+const TABLES: [TableShape; 7] = [
+    TableShape { map: "GENERAL", banks: ROOTS_BANKS, least_capacity: 4096 },
+    TableShape { map: "CLASSIFIER", banks: 2, least_capacity: 4096 },
+    TableShape { map: "SUBSCRIBERS", banks: 2, least_capacity: 4096 },
+    TableShape { map: "ACL", banks: ROOTS_BANKS, least_capacity: 16_384 },
+    TableShape { map: "HOOKS", banks: ROOTS_BANKS, least_capacity: 64 },
+    TableShape { map: "RULES", banks: ROOTS_BANKS, least_capacity: 64 },
+    TableShape { map: "CLASSES", banks: ROOTS_BANKS, least_capacity: 64 },
+];
+const HOOKS: usize = WordTable::COUNT;
+const RULES: usize = HOOKS + 1;
+const CLASSES: usize = RULES + 1;
+
+/// A table that has shrunk to less than this part of its room gives the memory back.
+const MOST_WASTE: u32 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ProgramKind {
+    TcIngress,
+    TcEgress,
+    Xdp,
+    /// These two run on the ends of the veth pair in which the packets of an ingress wait.
+    DetourEntry,
+    DetourExit,
+}
+
+impl ProgramKind {
+    pub const ALL: [Self; 5] = [Self::DetourEntry, Self::DetourExit, Self::TcIngress, Self::TcEgress, Self::Xdp];
+
+    pub fn is_of_detour(self) -> bool {
+        matches!(self, Self::DetourEntry | Self::DetourExit)
+    }
+
+    fn flat_name(self) -> Option<&'static str> {
+        match self {
+            Self::TcIngress => Some("sluis_flat_in"),
+            Self::TcEgress => Some("sluis_flat_out"),
+            Self::Xdp => Some("sluis_flat_xdp"),
+            Self::DetourEntry | Self::DetourExit => None,
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::TcIngress => "sluis_staged_in",
+            Self::TcEgress => "sluis_staged_out",
+            Self::Xdp => "sluis_staged_xdp",
+            Self::DetourEntry => "sluis_at_entry",
+            Self::DetourExit => "sluis_at_exit",
+        }
+    }
+
+    /// The program array and the place in it that its dispatcher jumps to.
+    fn slot(self) -> (&'static str, u32) {
+        match self {
+            Self::TcIngress => ("TC_PROGRAMS", TcSlot::Ingress as u32),
+            Self::TcEgress => ("TC_PROGRAMS", TcSlot::Egress as u32),
+            Self::DetourEntry => ("TC_PROGRAMS", TcSlot::DetourEntry as u32),
+            Self::DetourExit => ("TC_PROGRAMS", TcSlot::DetourExit as u32),
+            Self::Xdp => ("XDP_PROGRAMS", 0),
+        }
+    }
+}
+
+/// One generation.
+#[derive(Clone, Copy)]
+pub struct TableSet<'t> {
+    pub features: Features,
+    pub roots: &'t Roots,
+    /// By [`WordTable`]. One that is in force already is not written again.
+    pub words: &'t [Arc<[u64]>; WordTable::COUNT],
+    pub hooks: &'t [HookParams],
+    pub rules: &'t [Rule],
+    pub classes: &'t [SubscriberClass],
+}
+
+impl TableSet<'_> {
+    fn lengths(&self) -> [usize; TABLES.len()] {
+        let [general, classifier, subscribers, acl] = self.words.each_ref().map(|words| words.len());
+        [general, classifier, subscribers, acl, self.hooks.len(), self.rules.len(), self.classes.len()]
+    }
+
+    fn counters_needed(&self) -> u32 {
+        self.rules.iter().map(|rule| rule.counters_id + 1).max().unwrap_or(0)
+    }
+}
+
+/// All that a loaded program is bound to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ProgramSpec {
+    features: Features,
+    /// Of one bank of each of [`TABLES`].
+    capacities: [u32; TABLES.len()],
+    counters: u32,
+}
+
+impl ProgramSpec {
+    /// With room to grow.
+    fn of(tables: &TableSet, pins: Option<&Path>) -> Self {
+        let lengths = tables.lengths();
+        let capacities =
+            std::array::from_fn(|table| (lengths[table] / 4 * 5 + 4).max(TABLES[table].least_capacity) as u32);
+        let counters = state_maps::counters_capacity(tables.counters_needed(), pins);
+        Self { features: tables.features, capacities, counters }
+    }
+
+    pub fn fits(&self, tables: &TableSet) -> bool {
+        let ideal = Self::of(tables, None);
+        let lengths = tables.lengths();
+        let has_right_size = |table: usize| {
+            let capacity = self.capacities[table];
+            lengths[table] <= capacity as usize && capacity <= MOST_WASTE * ideal.capacities[table]
+        };
+        self.features == tables.features
+            && tables.counters_needed() <= self.counters
+            && (0..TABLES.len()).all(has_right_size)
+    }
+}
+
+pub struct Programs {
+    ebpf: Ebpf,
+    pub spec: ProgramSpec,
+    pub maps: Arc<StateMaps>,
+    roots_banks: Banks,
+    banks: [Banks; TABLES.len()],
+    words_in_force: Option<[Arc<[u64]>; WordTable::COUNT]>,
+    /// The first is 0.
+    next_generation: u64,
+    lease_ends_ns: u64,
+    virtual_time_ns: u64,
+    /// Those that the dispatchers jump to.
+    installed: Vec<ProgramKind>,
+}
+
+/// Tables that are written, and that no packet sees yet. Dropping it forgets them.
+pub struct Staged<'p> {
+    programs: &'p mut Programs,
+    words: [Arc<[u64]>; WordTable::COUNT],
+    /// Those of [`TABLES`] that go to a new bank.
+    moved: Vec<usize>,
+}
+
+/// Names a generation to a daemon that comes after this one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GenerationId {
+    pub map_id: u32,
+    pub number: u64,
+}
+
+impl GenerationId {
+    /// Whether it has ever been in force. Its programs go only when those of a later one have taken over.
+    pub fn was_committed(self) -> bool {
+        let read = || Array::<_, LiveWords>::try_from(Map::Array(MapData::from_id(self.map_id)?))?.get(&0, 0);
+        read().map_or(true, |[number, ..]| number >= self.number)
+    }
+}
+
+impl Programs {
+    /// With `tables` in force, and no program loaded yet. The state maps are taken from `pins`, or are made and
+    /// pinned there.
+    pub fn new(tables: &TableSet, pins: Option<&Path>) -> Result<Self> {
+        let spec = ProgramSpec::of(tables, pins);
+        let mut loader = loader(&spec.features, pins, spec.counters);
+        for (table, capacity) in TABLES.iter().zip(spec.capacities) {
+            loader.map_max_entries(table.map, table.banks * capacity);
+        }
+        let ebpf = loader.load(OBJECT).context("the kernel refuses the BPF maps")?;
+        let mut programs = Self {
+            maps: Arc::new(StateMaps::new(&ebpf, pins)?),
+            ebpf,
+            spec,
+            roots_banks: Banks::new(ROOTS_BANKS, 1),
+            banks: std::array::from_fn(|table| Banks::new(TABLES[table].banks, spec.capacities[table])),
+            words_in_force: None,
+            next_generation: 0,
+            lease_ends_ns: 0,
+            virtual_time_ns: 0,
+            installed: Vec::new(),
+        };
+        programs.stage(tables)?.commit()?;
+        Ok(programs)
+    }
+
+    /// `tables` fit these programs.
+    pub fn stage(&mut self, tables: &TableSet) -> Result<Staged<'_>> {
+        let is_in_force = |table: usize| {
+            self.words_in_force.as_ref().is_some_and(|words| Arc::ptr_eq(&words[table], &tables.words[table]))
+        };
+        let mut moved: Vec<_> = (0..WordTable::COUNT).filter(|&table| !is_in_force(table)).collect();
+        let mut word_starts = std::array::from_fn(|table| self.banks[table].start());
+        for &table in &moved {
+            word_starts[table] = self.write(table, &tables.words[table])?;
+        }
+        let starts = BankStarts {
+            words: word_starts,
+            hooks: self.write(HOOKS, tables.hooks)?,
+            rules: self.write(RULES, tables.rules)?,
+            subscriber_classes: self.write(CLASSES, tables.classes)?,
+        };
+        moved.extend([HOOKS, RULES, CLASSES]);
+        let bank = self.roots_banks.next_start();
+        Mapped::new(self.table("ROOTS")?)?.write(bank, &[Roots { starts, bank: bank as u16, ..*tables.roots }]);
+        Ok(Staged { programs: self, words: tables.words.clone(), moved })
+    }
+
+    /// Into the next bank. Returns where that starts.
+    fn write<T: NoUninit + Zeroable>(&self, table: usize, values: &[T]) -> Result<u32> {
+        let start = self.banks[table].next_start();
+        Mapped::new(self.table(TABLES[table].map)?)?.write(start, values);
+        Ok(start)
+    }
+
+    pub fn lease_ends_ns(&self) -> u64 {
+        self.lease_ends_ns
+    }
+
+    pub fn set_lease_end(&mut self, ends_ns: u64) -> Result<()> {
+        self.lease_ends_ns = ends_ns;
+        self.write_live(self.next_generation - 1)
+    }
+
+    /// For programs that were compiled with a virtual clock.
+    pub fn set_virtual_time(&mut self, now_ns: u64) -> Result<()> {
+        self.virtual_time_ns = now_ns;
+        self.write_live(self.next_generation - 1)
+    }
+
+    fn write_live(&mut self, generation: u64) -> Result<()> {
+        let words: LiveWords = [generation, self.lease_ends_ns, self.virtual_time_ns];
+        let live = self.ebpf.map_mut(LIVE_SECTION).context("no live section")?;
+        Ok(Array::<_, LiveWords>::try_from(live)?.set(0, words, 0)?)
+    }
+
+    /// Verifies and loads the program, unless that has been done.
+    pub fn load(&mut self, kind: ProgramKind) -> Result<()> {
+        if self.program(kind).is_some() {
+            return Ok(());
+        }
+        if let Some(name) = kind.flat_name().filter(|_| self.spec.features.is_flat()) {
+            // An old verifier may find the flat one too complex. The other decides the same.
+            let Err(error) = load_named(&mut self.ebpf, name) else { return Ok(()) };
+            log::debug!("using the slower program: {error:#}");
+        }
+        load_named(&mut self.ebpf, kind.name())
+    }
+
+    /// `None` unless it is loaded.
+    pub fn program(&self, kind: ProgramKind) -> Option<&Program> {
+        let names = kind.flat_name().into_iter().chain([kind.name()]);
+        names.filter_map(|name| self.ebpf.program(name)).find(|program| program.fd().is_ok())
+    }
+
+    /// Makes the dispatcher of that kind jump to our program, if that is loaded. Each packet meets the old or the new.
+    pub fn install(&mut self, kind: ProgramKind) -> Result<()> {
+        let Some(program) = self.program(kind).filter(|_| !self.installed.contains(&kind)) else { return Ok(()) };
+        let program = program.fd()?.try_clone()?;
+        self.program_array(kind)?.set(kind.slot().1, &program, 0).context("cannot install a program")?;
+        self.installed.push(kind);
+        Ok(())
+    }
+
+    /// Takes out the earlier programs of the kinds that these lack. Those of a detour stay for the packets in it.
+    pub fn uninstall_others(&mut self) -> Result<()> {
+        for kind in ProgramKind::ALL {
+            if !kind.is_of_detour() && !self.installed.contains(&kind) {
+                // It fails only if the place is empty already.
+                let _ = self.program_array(kind)?.clear_index(&kind.slot().1);
+            }
+        }
+        Ok(())
+    }
+
+    /// For when other programs may have taken the places of ours.
+    pub fn install_again(&mut self) -> Result<()> {
+        std::mem::take(&mut self.installed).into_iter().try_for_each(|kind| self.install(kind))
+    }
+
+    fn program_array(&mut self, kind: ProgramKind) -> Result<ProgramArray<&mut MapData>> {
+        Ok(self.ebpf.map_mut(kind.slot().0).context("no program array")?.try_into()?)
+    }
+
+    fn table(&self, name: &str) -> Result<&MapData> {
+        match self.ebpf.map(name) {
+            Some(Map::Array(map)) => Ok(map),
+            _ => bail!("no map {name}"),
+        }
+    }
+}
+
+impl Staged<'_> {
+    pub fn id(&self) -> Result<GenerationId> {
+        let map_id = self.programs.table(LIVE_SECTION)?.info()?.id();
+        Ok(GenerationId { map_id, number: self.programs.next_generation })
+    }
+
+    pub fn rewrite_rules(&self, rules: &[Rule]) -> Result<()> {
+        self.programs.write(RULES, rules).map(drop)
+    }
+
+    /// Every packet that starts from now on sees the new tables.
+    pub fn commit(self) -> Result<()> {
+        let Self { programs, words, moved } = self;
+        fence(Ordering::SeqCst);
+        programs.write_live(programs.next_generation)?;
+
+        let maps = programs.maps.clone();
+        let is_first = programs.words_in_force.is_none();
+        let retirement = (!is_first).then(|| GracePeriod::start(move || maps.wait_for_packets_in_flight()));
+        programs.roots_banks.advance(retirement.clone());
+        for table in moved {
+            programs.banks[table].advance(retirement.clone());
+        }
+        programs.words_in_force = Some(words);
+        programs.next_generation += 1;
+        Ok(())
+    }
+}
+
+pub(super) fn loader<'a>(features: &'a Features, pins: Option<&Path>, counters: u32) -> EbpfLoader<'a> {
+    let mut loader = EbpfLoader::new();
+    loader.btf(None).verifier_log_level(VerifierLogLevel::STATS);
+    loader.override_global("FEATURES", bytemuck::bytes_of(features), true);
+    state_maps::configure(&mut loader, pins, counters);
+    loader
+}
+
+pub(super) fn load_named(ebpf: &mut Ebpf, name: &str) -> Result<()> {
+    let loaded = match ebpf.program_mut(name) {
+        Some(Program::SchedClassifier(program)) => program.load(),
+        Some(Program::Xdp(program)) => program.load(),
+        _ => bail!("no program {name}"),
+    };
+    loaded.context("the kernel refuses the BPF program; sluis needs Linux 6.1 or later")
+}

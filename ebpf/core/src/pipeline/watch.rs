@@ -1,0 +1,38 @@
+//! The bans and the usage of the keys that the daemon [watches](crate::flows::Watch).
+
+use crate::{
+    error::Result,
+    maps::{
+        Tables,
+        context::{AqmVerdict, Decision, PacketContext},
+        rule::RuleKind,
+    },
+    meter::Color,
+    police::slot_of,
+};
+
+#[inline(always)]
+pub fn is_banned(tables: &impl Tables, context: &PacketContext) -> Result<bool> {
+    let rule = tables.rule(context.rule_index)?;
+    let Some(found) = slot_of(tables, rule, context)? else { return Ok(false) };
+    if context.now_ns >= tables.flow_table(rule)?.watch(found.index)?.ban.ends_ns(found.slot) {
+        return Ok(false);
+    }
+    found.slot.note_offered(context.size, rule.unit);
+    Ok(true)
+}
+
+/// For a packet whose key has a slot.
+#[inline(always)]
+pub fn record_usage(tables: &impl Tables, context: &PacketContext) -> Result<()> {
+    let rule = tables.rule(context.rule_index)?;
+    let watch = tables.flow_table(rule)?.watch(context.slot)?;
+    let tokens = context.cost(rule).charged;
+    // A count lost in a race only makes a flood look a little smaller.
+    watch.offered_tokens.set(watch.offered_tokens.get().wrapping_add_signed(tokens));
+    let Decision { color, aqm, .. } = context.decision;
+    if aqm != AqmVerdict::Drop && (color == Color::Green || rule.kind == RuleKind::Shape) {
+        watch.passed_tokens.add(tokens);
+    }
+    Ok(())
+}

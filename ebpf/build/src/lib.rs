@@ -64,8 +64,7 @@ fn link(bitcode: &Path, object: &Path, exported_symbols: &BTreeSet<String>) -> R
     let linker = Linker::new(LinkerOptions {
         target: Some(CString::new("bpfel")?),
         cpu: Cpu::V3,
-        // Else LLVM fetches a packet's fields byte by byte. The verifier refuses such a load on a CPU that minds it.
-        cpu_features: CString::new("+allows-misaligned-mem-access")?,
+        cpu_features: CString::default(),
         optimize: OptLevel::Default,
         unroll_loops: false,
         ignore_inline_never: false,

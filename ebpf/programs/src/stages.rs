@@ -13,7 +13,7 @@ use sluis_core::{
 
 use crate::maps::{Maps, count_error, features};
 
-/// A flat program has no room left for it on its 512 bytes of stack.
+/// A program and the stage that it calls share 512 bytes of stack, which leaves no room for this.
 #[btf_map]
 static CONTEXT: PerCpuArray<PacketContext, 1> = PerCpuArray::new();
 
@@ -94,10 +94,7 @@ fn decode(result: u32) -> Result<bool> {
 /// For any policy.
 #[inline(always)]
 pub fn decide_staged(frame: &mut impl Frame, direction: Direction) -> Verdict {
-    match <Maps>::in_force() {
-        Ok(maps) => pipeline::decide(&maps, frame, direction, &mut PacketContext::default()),
-        Err(error) => pass_unlimited(error, frame),
-    }
+    decide::<false>(frame, direction)
 }
 
 /// For a [flat](sluis_core::maps::features::Features::is_flat) policy.
@@ -109,7 +106,12 @@ pub fn decide_flat(frame: &mut impl Frame, direction: Direction) -> Verdict {
         return verdict;
     }
     cold_path();
-    let maps = match Maps::<true, false>::in_force() {
+    decide::<true>(frame, direction)
+}
+
+#[inline(always)]
+fn decide<const IS_FLAT: bool>(frame: &mut impl Frame, direction: Direction) -> Verdict {
+    let maps = match Maps::<IS_FLAT, false>::in_force() {
         Ok(maps) => maps,
         Err(error) => return pass_unlimited(error, frame),
     };

@@ -16,7 +16,7 @@ use crate::{
     error::Result,
     maps::{
         Tables,
-        class::{ClassParams, ClassState, Funding, MAX_DEPTH, PRIORITIES, ParentState, TokenRequest},
+        class::{ClassParams, ClassState, Funding, MAX_DEPTH, PRIORITIES, ParentState},
         context::PacketContext,
         rule::{Rule, RuleState},
     },
@@ -94,17 +94,22 @@ macro_rules! for_each_level {
     })*};
 }
 
-/// Charges every ancestor with the context's `request`, or none. Tells which.
+/// Charges every ancestor with the tokens that the context's `funding` names, or none. Tells which.
 #[inline(always)]
 pub fn draw(tables: &impl Tables, context: &PacketContext) -> Result<bool> {
-    let TokenRequest { cost, funding } = context.request;
     let rule = tables.rule(context.rule_index)?;
+    // A shaper may leave a debt. If its tokens had to fit, a child with small packets would always come first.
+    let cost = match context.funding {
+        Funding::Guaranteed => Cost { needed: 0, charged: context.pending.guaranteed },
+        Funding::IfSpare => Cost { needed: 0, charged: context.pending.borrowed },
+        Funding::GuaranteeFirst => context.cost(rule),
+    };
     let child = Child {
         counters_id: rule.counters_id,
         params: context.class(tables, rule)?,
         state: context.class_state(tables, rule)?,
     };
-    let is_guaranteed = match funding {
+    let is_guaranteed = match context.funding {
         Funding::Guaranteed => true,
         Funding::GuaranteeFirst => rule.profiles.guarantee.at(context.now_ns).take(&child.state.guarantee, cost),
         Funding::IfSpare => false,

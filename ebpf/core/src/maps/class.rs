@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{meter::bucket::Cost, word::Word};
+use crate::word::Word;
 
 pub const MAX_DEPTH: usize = 4;
 
@@ -55,23 +55,16 @@ pub struct ParentState {
     pub refusal: Word,
 }
 
-/// Tokens that a packet's rule or subscriber asks of its ancestors.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct TokenRequest {
-    pub cost: Cost,
-    pub funding: Funding,
-}
-
+/// Which tokens a child asks of its ancestors, and on what terms.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(u64)]
+#[repr(u8)]
 pub enum Funding {
-    /// The child's guarantee has covered them.
+    /// The `guaranteed` part of a shaper's [`PendingCharge`].
     #[default]
     Guaranteed,
-    /// To borrow, if there is rate to spare.
+    /// Its `borrowed` part, if there is rate to spare.
     IfSpare,
-    /// For a policed packet: from the child's guarantee if that has them, and else as `IfSpare`.
+    /// A policed packet: from the child's guarantee if that has the tokens, and else if there is rate to spare.
     GuaranteeFirst,
 }
 

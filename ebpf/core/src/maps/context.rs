@@ -2,7 +2,7 @@
 
 use super::{
     Tables,
-    class::{ClassParams, ClassState, PendingCharge, QueuePosition, TokenRequest},
+    class::{ClassParams, ClassState, Funding, PendingCharge, QueuePosition},
     rule::Rule,
     subscriber::DirectionState,
 };
@@ -43,11 +43,11 @@ pub struct PacketContext {
     pub account: u32,
     /// The `lapse_surcharge` of its class once the lease has ended, and else 0.
     pub surcharge: u32,
-    pub decision: Decision,
     /// These three are for a packet in a group.
-    pub request: TokenRequest,
+    pub funding: Funding,
     pub pending: PendingCharge,
     pub position: QueuePosition,
+    pub decision: Decision,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

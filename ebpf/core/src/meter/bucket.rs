@@ -57,8 +57,7 @@ impl Profile {
 }
 
 /// What a packet asks of a bucket, in tokens.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cost {
     /// The level that lets it pass. For an aggregate this is its first segment alone.
     pub needed: i64,

@@ -14,17 +14,13 @@ use crate::{
     error::{Error, Result},
     maps::{
         Tables,
-        class::{Funding, TokenRequest},
+        class::Funding,
         context::{AclVerdict, AqmVerdict, Decision, Matched, PacketContext, SHARED_SLOT},
         hook::{HookParams, NO_RULE, Queue},
         roots::{NO_HOOK, WordTable},
         rule::{Rule, RuleKind},
     },
-    meter::{
-        Color, Unit,
-        bucket::{Cost, Profile},
-        clock::Clock,
-    },
+    meter::{Color, Unit, bucket::Profile, clock::Clock},
     packet::{
         Depth, Direction, Packet, Value128,
         frame::Frame,
@@ -299,7 +295,7 @@ fn police<T: Stages>(tables: &T, matched: Matched, context: &mut PacketContext) 
     }
     let worst = police::algorithm(tables, matched.rule).worst_color();
     if context.has_parent(tables, matched.rule)? && context.decision.color != worst {
-        context.request = TokenRequest { cost: context.cost(matched.rule), funding: Funding::GuaranteeFirst };
+        context.funding = Funding::GuaranteeFirst;
         if !tables.call(Stage::Draw, context)? {
             tables.call(Stage::GiveBack, context)?;
             context.decision.color = worst;
@@ -316,18 +312,16 @@ fn shape(tables: &impl Stages, rule: &Rule, context: &mut PacketContext) -> Resu
     if context.has_parent(tables, rule)? {
         tables.call(Stage::FindPendingCharge, context)?;
         // The loan first: the guarantee of a child with large aggregates would always have just emptied the parent.
-        context.pending.borrowed = draw(tables, context, context.pending.borrowed, Funding::IfSpare)?;
-        context.pending.guaranteed = draw(tables, context, context.pending.guaranteed, Funding::Guaranteed)?;
+        context.funding = Funding::IfSpare;
+        if context.pending.borrowed <= 0 || !tables.call(Stage::Draw, context)? {
+            context.pending.borrowed = 0;
+        }
+        context.funding = Funding::Guaranteed;
+        if context.pending.guaranteed <= 0 || !tables.call(Stage::Draw, context)? {
+            context.pending.guaranteed = 0;
+        }
         tables.call(Stage::EnqueueInGroup, context)?;
     }
     tables.call(Stage::Shape, context)?;
     Ok(())
-}
-
-/// Returns what the ancestors gave: all of `tokens`, or none.
-#[inline(always)]
-fn draw(tables: &impl Stages, context: &mut PacketContext, tokens: i64, funding: Funding) -> Result<i64> {
-    // It may leave a debt. If it had to fit, a child with small packets would always come first.
-    context.request = TokenRequest { cost: Cost { needed: 0, charged: tokens }, funding };
-    Ok(if tokens > 0 && tables.call(Stage::Draw, context)? { tokens } else { 0 })
 }

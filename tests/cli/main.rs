@@ -5,6 +5,7 @@ mod controls;
 mod examples;
 mod explain;
 mod groups;
+mod layers;
 mod limits;
 mod replay;
 mod shipped;

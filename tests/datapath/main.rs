@@ -6,6 +6,7 @@ mod actions;
 mod aggregates;
 mod classifier;
 mod controls;
+mod generations;
 mod groups;
 mod headers;
 mod keys;

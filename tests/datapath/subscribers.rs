@@ -99,3 +99,22 @@ fn a_full_group_is_shared_in_proportion_to_plan() {
         }
     }
 }
+
+#[test]
+fn a_subscriber_with_a_rate_of_its_own_leaves_its_neighbours_on_their_plan() {
+    let rows: String = (1..=200).map(|number| format!("s{number},p,,10.0.0.{number}\n")).collect();
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("subscribers.csv");
+    std::fs::write(&file, format!("id,plan,group,addresses\n{rows}")).unwrap();
+    let tables = format!("[plan.p]\nup = {{ cir = '80kbit', bc = '1s' }}\n[subscribers]\nfile = {file:?}\ninterface = 'lo'");
+    let mut policy = Twin::policy(ProgramKind::TcIngress, &tables, &[""; 0]);
+    let own = [1, 2, 3, 77, 200];
+    for (number, rank) in own.into_iter().zip(1..) {
+        policy.set_cir(&format!("s{number}"), None, Rate::bits(8000 * rank)).unwrap();
+    }
+    let mut twin = Twin::of_policy(ProgramKind::TcIngress, &policy);
+    for number in 1..=200 {
+        let expected = own.iter().position(|&other| other == number).map_or(10, |position| position + 1);
+        assert_eq!(twin.burst(&Ip::udp(&format!("10.0.0.{number}"), "10.9.9.9", 9, 9, 1000).frame(), 11), expected);
+    }
+}

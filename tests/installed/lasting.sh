@@ -8,6 +8,7 @@ source "$(dirname "$0")/machine.sh"
 # The subscribers: all of ann's pings pass, three of bob's in each boot, and cid leaves before the upgrade.
 readonly ANN=10.0.1.11 BOB=10.0.1.12 CID=10.0.1.13
 readonly SHAPED=10.0.1.20 METRICS=10.0.1.9 FRAME_BYTES=98 CID_PINGS=7
+readonly FLOODER=10.0.1.31 BLOCKED=10.0.1.32
 readonly LEDGER=$DISK/ledger CANARY=$DISK/canary
 
 # What the counters should hold, by what ping says that it sent.
@@ -37,6 +38,25 @@ direction = "egress"
 match = { protocol = "udp", dst-port = 9 }
 cir = "10mbit"
 scope = "cluster"
+
+[[rule]]
+name = "guard"
+interface = "near"
+direction = "ingress"
+match = { src = "$FLOODER" }
+per = "src"
+cir = "5pps"
+ban = { after = "1s", for = "1h" }
+
+[[rule]]
+name = "side"
+interface = "side"
+direction = "egress"
+cir = "10mbit"
+exceed = "shape"
+
+[interface.side]
+replace-qdisc = true
 
 [subscribers]
 file = "subscribers.csv"
@@ -89,10 +109,19 @@ add_metrics_address() { ip -netns machine address add "$METRICS/32" dev near; }
 has_ifb() { says sluis- ip -netns machine link show type ifb; }
 keys_in_redis() { redis-cli -h "$FAR" dbsize; }
 is_in_cluster() { (($(keys_in_redis) > 0)); }
+members_in_redis() { redis-cli -h "$FAR" hkeys 'sluis:1:{default}:state' | grep '^member '; }
+side_qdiscs() { tc -netns machine qdisc show dev side; }
+is_banned_after_a_flood() { answered "$FLOODER" 50 >/dev/null && says "^$FLOODER " sluis bans; }
 write_ledger() { declare -p "$@" | sed 's/^declare --//' >"$LEDGER" && sync; }
 
 upgrade() {
     add_metrics_address
+    ip address add "$FLOODER/24" dev far
+    ip address add "$BLOCKED/24" dev far
+    ip -netns machine link add side up type veth peer name side-peer
+    tc -netns machine qdisc add dev side root handle 7: tbf rate 8mbit burst 32kb latency 50ms
+    local own_qdiscs members
+    own_qdiscs=$(side_qdiscs)
     boot
     install_package "$1"
     write_policy
@@ -105,10 +134,16 @@ upgrade() {
     expect "released: the counters are right" counters_are_right
 
     expect "released: it shapes on an IFB device" has_ifb
+    expect "released: it has replaced a qdisc" fails says tbf side_qdiscs
+    expect "released: it bans a flood" eventually is_banned_after_a_flood
+    sluis block "$BLOCKED" >/dev/null
+    sluis set side --cir 7mbit >/dev/null
+    expect "released: the node is in the cluster" eventually is_in_cluster
+    members=$(members_in_redis)
 
     local pid source pings=()
     pid=$(main_pid)
-    for source in "$ANN" "$BOB" "$SHAPED"; do
+    for source in "$ANN" "$BOB" "$SHAPED" "$FLOODER" "$BLOCKED"; do
         ping -n -i 0.02 -w 600 -I "$source" "$NEAR" >"/run/$source.log" &
         pings+=($!)
     done
@@ -121,6 +156,10 @@ upgrade() {
     ((ann_sent += $(number_before 'packets transmitted' <"/run/$ANN.log")))
     ((bob_dropped += $(number_before 'packets transmitted' <"/run/$BOB.log")))
     expect "upgrade: the limit never lapsed" is "$(number_before received <"/run/$BOB.log")" 0
+    expect "upgrade: nor did the ban" is "$(number_before received <"/run/$FLOODER.log")" 0
+    expect "upgrade: nor the block" is "$(number_before received <"/run/$BLOCKED.log")" 0
+    expect "upgrade: the ban is listed" says "^$FLOODER " sluis bans
+    expect "upgrade: an override decides its rate" says 'CIR 7 Mbit/s' sluis status
     # The last answer may still have been on its way.
     for source in "$ANN" "$SHAPED"; do
         expect "upgrade: $source lost no packet" is "$(number_before received <"/run/$source.log")" \
@@ -130,13 +169,14 @@ upgrade() {
     expect "upgrade: the IFB device is gone" eventually fails has_ifb
     expect "upgrade: the counters are right, after $ann_sent pings" counters_are_right
     expect "upgrade: there is no fault" eventually has_no_fault
-    expect "upgrade: the node is in the cluster" eventually is_in_cluster
+    expect "upgrade: the node is the same member of the cluster" is "$(members_in_redis)" "$members"
 
     # So late that only the save at the exit is likely to hold them.
     expect "upgrade: more traffic passes" is "$(answered "$ANN" 10)" 10
     ((ann_sent += 10))
     shut_down
     expect "shutdown: the node has left nothing in Redis" is "$(keys_in_redis)" 0
+    expect "shutdown: the qdisc that the release replaced is back" is "$(side_qdiscs)" "$own_qdiscs"
     write_ledger ann_sent bob_passed bob_dropped
 }
 

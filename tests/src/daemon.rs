@@ -1,5 +1,6 @@
 //! An instance of sluis in a namespace, driven through its command line as a user would.
 
+use std::{io::{Read, Write}, net::Ipv4Addr, os::unix::net::UnixStream};
 use std::{env, fs, path::PathBuf, process::Command, thread};
 
 use rustix::process::Signal;
@@ -136,6 +137,18 @@ impl Instance {
         self.daemon().wait().code()
     }
 
+    /// Through the control socket. Returns the status code and the body.
+    pub fn post(&self, path: &str, body: &str) -> (u16, String) {
+        exchange(UnixStream::connect(self.state_dir().join("control.sock")).unwrap(), &format!("POST {path}"), body)
+    }
+
+    /// As [`Instance::post`], but it returns at once. The daemon drops the request if the connection closes first.
+    pub fn send_request(&self, path: &str, body: &str) -> UnixStream {
+        let mut stream = UnixStream::connect(self.state_dir().join("control.sock")).unwrap();
+        write!(stream, "POST {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        stream
+    }
+
     pub fn status(&self) -> Value {
         self.sluis("status --json").json()
     }
@@ -167,4 +180,19 @@ impl Drop for Instance {
         }
         let _ = self.command("off").output();
     }
+}
+
+/// One HTTP request. Returns the status code and the body.
+pub fn exchange(mut stream: impl Read + Write, method_and_path: &str, body: &str) -> (u16, String) {
+    let request = format!("{method_and_path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+    stream.write_all(request.as_bytes()).unwrap();
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).unwrap();
+    (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.to_owned())
+}
+
+/// The body of a request that blocks so many addresses, from 11.0.0.0 on and far apart.
+pub fn blocks_request(count: u32) -> String {
+    let block = |number| format!(r#"{{"kind":"block","address":"{}"}}"#, Ipv4Addr::from(0x0b00_0000 + number * 701));
+    format!(r#"{{"overrides":[{}]}}"#, (0..count).map(block).collect::<Vec<_>>().join(","))
 }

@@ -1,5 +1,6 @@
 //! Looking into a running daemon: flows, top, explain, doctor, the metrics and the API.
 
+use sluis_lab::daemon::exchange;
 use std::{
     fs::File,
     io::{Read, Write},
@@ -22,13 +23,6 @@ use crate::support::{HOOKS, configuration, start_on};
 
 const PER_FLOW: &str = r#"match = { protocol = "udp" }; per = "flow"; cir = "2mbit""#;
 
-fn exchange(mut stream: impl Read + Write, method_and_path: &str, body: &str) -> (u16, String) {
-    let request = format!("{method_and_path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
-    stream.write_all(request.as_bytes()).unwrap();
-    let mut answer = String::new();
-    stream.read_to_string(&mut answer).unwrap();
-    (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.to_owned())
-}
 
 #[test]
 fn flows_ranks_the_keys_and_shows_their_buckets() {

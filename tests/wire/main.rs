@@ -3,6 +3,7 @@
 //! An ignored test needs a kernel feature that minimal kernels lack. `cargo xtask test --kernel`
 //! runs those too.
 
+mod changes;
 mod cluster;
 mod displaced;
 mod firewall;

@@ -263,8 +263,13 @@ impl Supervisor {
 
     /// Puts into force what the controllers allow now.
     pub fn follow_controllers(&mut self) -> Result<()> {
-        let have_moved = self.controllers.lock().have_moved(now_ns());
-        if have_moved { self.enforce_again() } else { Ok(()) }
+        let start = Instant::now();
+        if !self.controllers.lock().have_moved(now_ns()) {
+            return Ok(());
+        }
+        self.enforce_again()?;
+        log::debug!("the controllers' rates are in force after {:.1} ms", start.elapsed().as_secs_f64() * 1e3);
+        Ok(())
     }
 
     /// Several times a second. A step that fails does not hold up the next.

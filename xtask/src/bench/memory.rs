@@ -21,7 +21,7 @@ pub fn run() {
         let before = kernel_objects();
         let sluis =
             Instance::with_rule(&network, "ingress", &format!(r#"per = "src"; cir = "1mbit"; max-flows = {slots}"#));
-        // By then it has its spare program too.
+        // By then it has given back the memory of its start.
         thread::sleep(Duration::from_secs(2));
         (
             sluis,

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: sluis beside its peers, in one run on one machine.
 
+mod changes;
 mod cluster;
 mod contender;
 mod control;
@@ -45,6 +46,8 @@ enum Section {
     Memory,
     /// How long a change takes to be in force
     Control,
+    /// Small changes beside a million subscribers or a thousand interfaces, and many blocks at once
+    Changes,
     /// Time and memory for 100,000 and 1,000,000 subscribers
     Subscribers,
     /// What saving the counters of a million subscribers costs
@@ -89,6 +92,7 @@ impl Section {
             Self::Cpus => cpus::run(),
             Self::Memory => memory::run(),
             Self::Control => control::run(),
+            Self::Changes => changes::run(),
             Self::Subscribers => subscribers::run(),
             Self::Saving => saving::run(),
             Self::Cluster => cluster::run(),

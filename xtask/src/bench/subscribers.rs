@@ -50,7 +50,7 @@ pub fn run() {
     }
 }
 
-fn policy(exceed: &str) -> String {
+pub fn policy(exceed: &str) -> String {
     let plan = |(name, mbit)| {
         format!("[plan.{name}]\ndown = {{ cir = '{mbit}mbit', exceed = '{exceed}' }}\nup = {{ cir = '20mbit' }}\n")
     };
@@ -63,13 +63,18 @@ fn policy(exceed: &str) -> String {
 }
 
 /// In no order, as an export may be. The first has `first_plan`, and the second is the receiver.
-fn file(count: u32, first_plan: &str) -> String {
+pub fn file(count: u32, first_plan: &str) -> String {
     let row = |number: u32| {
-        let scattered = number.wrapping_mul(2_654_435_761) % (1 << 22);
+        let scattered = scattered(number);
         let plan = if number == 0 { first_plan } else { ["small", "large"][(number / GROUPS % 2) as usize] };
         let ipv4 = if number == 1 { Ipv4Addr::new(10, 0, 2, 2) } else { Ipv4Addr::from(0x6440_0000 + scattered) };
         let (group, high, low) = (number % GROUPS, scattered >> 8, (scattered & 0xff) << 8);
         format!("customer-{scattered},{plan},tower-{group},{ipv4} 2001:db8:{high:x}:{low:x}::/56\n")
     };
     ["id,plan,group,addresses\n".to_owned()].into_iter().chain((0..count).map(row)).collect()
+}
+
+/// The number in a subscriber's id.
+pub fn scattered(number: u32) -> u32 {
+    number.wrapping_mul(2_654_435_761) % (1 << 22)
 }

@@ -1,6 +1,10 @@
 //! The layers of `docs/architecture.md`: what each module may use.
 
-use std::{collections::BTreeSet, fs, path::{Path, PathBuf}};
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+};
 
 use crate::repository;
 
@@ -105,10 +109,16 @@ fn breaches(root: &str, layers: &[(&str, &str)]) -> Vec<String> {
     let mut breaches = Vec::new();
     for (position, (module, allowed)) in layers.iter().enumerate() {
         let is_below = |name: &&str| layers[position + 1..].iter().any(|(other, _)| other == name);
-        breaches.extend(allowed.split_whitespace().filter(|name| !is_below(name)).map(|name| format!("{name} is not below {module}")));
+        breaches.extend(
+            allowed
+                .split_whitespace()
+                .filter(|name| !is_below(name))
+                .map(|name| format!("{name} is not below {module}")),
+        );
     }
     for Source { path, module, code } in sources(root) {
-        let (_, allowed) = layers.iter().find(|(name, _)| *name == module).unwrap_or_else(|| panic!("{module} is in no layer"));
+        let (_, allowed) =
+            layers.iter().find(|(name, _)| *name == module).unwrap_or_else(|| panic!("{module} is in no layer"));
         for used in used_modules(&code) {
             if used != module && !allowed.split_whitespace().any(|name| name == used) {
                 breaches.push(format!("{} uses {used}", path.display()));
@@ -133,7 +143,8 @@ fn only_sys_touches_the_kernel_and_only_store_the_disk() {
     for Source { path, module, code } in sources("daemon/src") {
         for (words, _) in ACCESS.iter().filter(|(_, layers)| !layers.contains(&module.as_str())) {
             let is_whole = |(start, _): (usize, _)| !code[..start].ends_with(|c: char| c.is_alphanumeric() || c == '_');
-            let is_there = |word: &&&str| code.match_indices(**word).any(|found| word.starts_with('.') || is_whole(found));
+            let is_there =
+                |word: &&&str| code.match_indices(**word).any(|found| word.starts_with('.') || is_whole(found));
             breaches.extend(words.iter().filter(is_there).map(|word| format!("{} has {word}", path.display())));
         }
     }

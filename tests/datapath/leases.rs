@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use sluis::{
     control::cluster::{
-        demand::{Demand, Usage},
+        demand::{Demand, Throughput},
         lease::{Leases, Scope},
         protocol::{Request, SCRIPT},
     },
@@ -35,7 +35,7 @@ enum Link {
 struct Node {
     leases: Leases,
     demand: Demand,
-    usage: Usage,
+    usage: Throughput,
     /// Of the whole rate.
     offered: f64,
     link: Link,
@@ -88,7 +88,7 @@ impl Cluster {
         self.nodes.push(Node {
             leases,
             demand: Demand::default(),
-            usage: Usage::default(),
+            usage: Throughput::default(),
             offered,
             link: Link::Whole,
             skew_ns,

@@ -1,6 +1,9 @@
 //! Subscribers and their plans, on a virtual clock.
 
-use sluis::sys::programs::{ProgramKind, Programs};
+use sluis::{
+    sys::programs::{ProgramKind, Programs},
+    units::Rate,
+};
 use sluis_core::error::Error;
 use sluis_lab::{assert_within, frames::Ip};
 
@@ -106,7 +109,8 @@ fn a_subscriber_with_a_rate_of_its_own_leaves_its_neighbours_on_their_plan() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("subscribers.csv");
     std::fs::write(&file, format!("id,plan,group,addresses\n{rows}")).unwrap();
-    let tables = format!("[plan.p]\nup = {{ cir = '80kbit', bc = '1s' }}\n[subscribers]\nfile = {file:?}\ninterface = 'lo'");
+    let tables =
+        format!("[plan.p]\nup = {{ cir = '80kbit', bc = '1s' }}\n[subscribers]\nfile = {file:?}\ninterface = 'lo'");
     let mut policy = Twin::policy(ProgramKind::TcIngress, &tables, &[""; 0]);
     let own = [1, 2, 3, 77, 200];
     for (number, rank) in own.into_iter().zip(1..) {

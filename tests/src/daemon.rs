@@ -1,7 +1,14 @@
 //! An instance of sluis in a namespace, driven through its command line as a user would.
 
-use std::{io::{Read, Write}, net::Ipv4Addr, os::unix::net::UnixStream};
-use std::{env, fs, path::PathBuf, process::Command, thread};
+use std::{
+    env, fs,
+    io::{Read, Write},
+    net::Ipv4Addr,
+    os::unix::net::UnixStream,
+    path::PathBuf,
+    process::Command,
+    thread,
+};
 
 use rustix::process::Signal;
 use serde_json::Value;

@@ -3,10 +3,25 @@
 use std::{fs, thread::sleep, time::Duration};
 
 use aya::maps::{Array, Map, MapData, MapInfo};
-use rustix::{fs::{CWD, Mode, mkfifoat}, process::Signal};
-use sluis::sys::{hooks::{self, HookKind}, interfaces::xdp_programs, netlink::Netlink};
+use rustix::{
+    fs::{CWD, Mode, mkfifoat},
+    process::Signal,
+};
+use sluis::sys::{
+    hooks::{self, HookKind},
+    interfaces::xdp_programs,
+    netlink::Netlink,
+};
 use sluis_core::packet::Direction;
-use sluis_lab::{MBIT, daemon::{Instance, blocks_request, packets, rule}, process::Process, redis::{Fleet, wait_for_leases}, topology::Network, udp::{self, Flow}, wait_until};
+use sluis_lab::{
+    MBIT,
+    daemon::{Instance, blocks_request, packets, rule},
+    process::Process,
+    redis::{Fleet, wait_for_leases},
+    topology::Network,
+    udp::{self, Flow},
+    wait_until,
+};
 
 use crate::support::names_in;
 
@@ -127,8 +142,13 @@ fn native_readers_are_answered_while_a_change_is_stuck() {
 #[test]
 fn native_a_kill_during_set_keeps_the_bans_and_the_buckets() {
     let network = Network::pair();
-    let policy = rule("guard", "rx0", "ingress", "match = { dst-port = 1 }; per = 'src'; cir = '1mbit'; ban = { after = '1s', for = '1h' }")
-        + &rule("spent", "rx0", "ingress", &format!("match = {{ dst-port = 2 }}; per = 'src'; {TEN_FRAMES}"));
+    let policy =
+        rule(
+            "guard",
+            "rx0",
+            "ingress",
+            "match = { dst-port = 1 }; per = 'src'; cir = '1mbit'; ban = { after = '1s', for = '1h' }",
+        ) + &rule("spent", "rx0", "ingress", &format!("match = {{ dst-port = 2 }}; per = 'src'; {TEN_FRAMES}"));
     let mut sluis = Instance::running(&network.receiver.namespace, &policy);
     let bans = |sluis: &Instance| sluis.sluis("bans --json").json()["bans"].as_array().unwrap().len();
     wait_until("the sender is banned", || {
@@ -153,7 +173,8 @@ fn native_a_kill_during_set_keeps_the_bans_and_the_buckets() {
         sleep(Duration::from_micros(round * round * 10));
         sluis.stop_with(Signal::KILL);
         sluis.start(&policy);
-        let [guarded, spent] = udp::send(&network, [1, 2].map(|port| Flow { linger: Duration::ZERO, ..Flow::burst(port, 5) }));
+        let [guarded, spent] =
+            udp::send(&network, [1, 2].map(|port| Flow { linger: Duration::ZERO, ..Flow::burst(port, 5) }));
         assert_eq!((bans(&sluis), guarded.received(), spent.received()), (1, 0, 0), "round {round}");
     }
     assert_eq!(packets(&sluis.rule("spent"), "dropped"), 10 + 16 * 5);
@@ -163,7 +184,9 @@ fn native_a_kill_during_set_keeps_the_bans_and_the_buckets() {
 fn the_counters_take_room_for_the_rules_in_use_and_lose_nothing_when_they_grow() {
     let network = Network::pair();
     let policy = |count: u16| -> String {
-        let one = |port| rule(&format!("port-{port}"), "rx0", "ingress", &format!("match = {{ dst-port = {port} }}; cir = '1gbit'"));
+        let one = |port| {
+            rule(&format!("port-{port}"), "rx0", "ingress", &format!("match = {{ dst-port = {port} }}; cir = '1gbit'"))
+        };
         (1..=count).map(one).collect()
     };
     let mut sluis = Instance::running(&network.receiver.namespace, &policy(1));

@@ -1,17 +1,10 @@
 //! Looking into a running daemon: flows, top, explain, doctor, the metrics and the API.
 
-use sluis_lab::daemon::exchange;
-use std::{
-    fs::File,
-    io::{Read, Write},
-    net::TcpStream,
-    os::unix::net::UnixStream,
-    process::Command,
-};
+use std::{fs::File, io::Write, net::TcpStream, os::unix::net::UnixStream, process::Command};
 
 use sluis_lab::{
     MBIT, assert_within,
-    daemon::{Instance, rule},
+    daemon::{Instance, exchange, rule},
     process::Outcome,
     terminal::Terminal,
     topology::Network,
@@ -22,7 +15,6 @@ use sluis_lab::{
 use crate::support::{HOOKS, configuration, start_on};
 
 const PER_FLOW: &str = r#"match = { protocol = "udp" }; per = "flow"; cir = "2mbit""#;
-
 
 #[test]
 fn flows_ranks_the_keys_and_shows_their_buckets() {

@@ -70,7 +70,7 @@ impl QdiscLocation {
     }
 }
 
-/// The interfaces of `rule` on which any rule holds packets, each with its site.
+/// The interfaces of `rule` on which any rule holds packets, each with the location of its qdisc.
 pub fn locations_of<'a>(
     rule: Entry<'a>,
     interfaces: &'a [Interface],

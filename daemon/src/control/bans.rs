@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use sluis_core::{flows::Key, hash::KeyWords};
 
 use super::{
-    Action, Controlled, log_change,
+    Controlled, KeyAction, log_change,
     samples::{BanSample, KeyUsage},
 };
 use crate::{
@@ -70,7 +70,7 @@ impl Bans {
         mut samples: BTreeMap<EntryId, BanSample>,
         acl: &[AclEntry],
         now_ns: u64,
-    ) -> Vec<Action> {
+    ) -> Vec<KeyAction> {
         let mut earlier = std::mem::take(self).offences;
         let allows: Vec<_> = acl.iter().filter(|listed| !listed.blocks).map(|listed| listed.prefix).collect();
         let mut actions = Vec::new();
@@ -92,7 +92,7 @@ impl Bans {
                         continue;
                     }
                 };
-                actions.push(Action::LiftBan { entry: entry.index, key });
+                actions.push(KeyAction::LiftBan { entry: entry.index, key });
                 log(key, &format!("is no longer banned: {reason}"));
             }
 
@@ -108,7 +108,7 @@ impl Bans {
 
             let room = (sample.slots.div_ceil(SLOTS_PER_BAN) as usize).saturating_sub(count);
             for (key, _) in offered.into_iter().filter(|(key, _)| guilty.contains(key)).take(room) {
-                actions.push(Action::Ban { entry: entry.index, key, ends_ns: now_ns + ban.lasts.as_nanos() as u64 });
+                actions.push(KeyAction::Ban { entry: entry.index, key, ends_ns: now_ns + ban.lasts.as_nanos() as u64 });
                 count += 1;
                 let [lasts, after] = [ban.lasts, ban.after].map(|time| print::span(time.as_secs()));
                 log(key, &format!("is banned for {lasts}: it offered over {} for {after}", print::rate(threshold)));
@@ -120,11 +120,11 @@ impl Bans {
     }
 
     /// For `sluis unban`.
-    pub fn lift(&mut self, ban: &ListedBan) -> Action {
+    pub fn lift(&mut self, ban: &ListedBan) -> KeyAction {
         let BanReport { rule, key, .. } = &ban.report;
         log_change(&format!("rule {rule}"), Some(format!("{key} is no longer banned: it was lifted")));
         self.counts.entry(rule.clone()).and_modify(|count| *count = count.saturating_sub(1));
-        Action::LiftBan { entry: ban.entry, key: ban.key }
+        KeyAction::LiftBan { entry: ban.entry, key: ban.key }
     }
 }
 

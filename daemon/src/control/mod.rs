@@ -1,6 +1,6 @@
 //! The controllers: cluster leases, adaptive rates, breakers and bans. Packets never wait for any of them.
 //!
-//! They do no I/O. Each takes [samples] and a time, and returns [`Action`]s or the share of a rate that it
+//! They do no I/O. Each takes [samples] and a time, and returns [`KeyAction`]s or the share of a rate that it
 //! allows. Here the shares are merged: none can raise a rate above what the files and overrides say, and the
 //! lowest wins.
 
@@ -57,7 +57,7 @@ pub struct Controllers {
 
 /// Something to do to the keys of the entry at an index.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Action {
+pub enum KeyAction {
     Ban {
         entry: usize,
         key: KeyWords,
@@ -76,7 +76,7 @@ pub enum Action {
     },
 }
 
-impl Action {
+impl KeyAction {
     pub fn entry(&self) -> usize {
         let (Self::Ban { entry, .. } | Self::LiftBan { entry, .. } | Self::Debit { entry, .. }) = self;
         *entry
@@ -233,7 +233,12 @@ impl Controllers {
     }
 
     /// Once a second. `samples` are of the entries that watch their keys.
-    pub fn review_bans(&mut self, samples: BTreeMap<EntryId, BanSample>, acl: &[AclEntry], now_ns: u64) -> Vec<Action> {
+    pub fn review_bans(
+        &mut self,
+        samples: BTreeMap<EntryId, BanSample>,
+        acl: &[AclEntry],
+        now_ns: u64,
+    ) -> Vec<KeyAction> {
         self.bans.review(&self.config.entries, samples, acl, now_ns)
     }
 
@@ -262,7 +267,7 @@ impl Controllers {
         self.membership.request(&self.config, &caps, samples, now_ns)
     }
 
-    pub fn accept(&mut self, exchange: cluster::Exchange, now_ns: u64) -> Vec<Action> {
+    pub fn accept(&mut self, exchange: cluster::Exchange, now_ns: u64) -> Vec<KeyAction> {
         self.membership.accept(exchange, &self.config, now_ns)
     }
 

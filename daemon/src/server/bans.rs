@@ -7,20 +7,20 @@ use anyhow::{Result, bail};
 use super::supervisor::Supervisor;
 use crate::{
     api::controls::{BanList, UnbanRequest},
-    control::{Action, bans::ListedBan},
+    control::{KeyAction, bans::ListedBan},
     dataplane::Snapshot,
     problem::Problem,
     sys::system::now_ns,
 };
 
-pub fn carry_out(running: &Snapshot, actions: &[Action]) -> Result<()> {
+pub fn carry_out(running: &Snapshot, actions: &[KeyAction]) -> Result<()> {
     for of_entry in actions.chunk_by(|one, other| one.entry() == other.entry()) {
         let Some(keys) = running.watched_keys(of_entry[0].entry())? else { continue };
         for action in of_entry {
             match *action {
-                Action::Ban { key, ends_ns, .. } => keys.ban(&key, ends_ns, now_ns())?,
-                Action::LiftBan { key, .. } => keys.lift_ban(&key, now_ns())?,
-                Action::Debit { key, tokens, longest_debt_ns, .. } => {
+                KeyAction::Ban { key, ends_ns, .. } => keys.ban(&key, ends_ns, now_ns())?,
+                KeyAction::LiftBan { key, .. } => keys.lift_ban(&key, now_ns())?,
+                KeyAction::Debit { key, tokens, longest_debt_ns, .. } => {
                     keys.debit(&key, tokens, longest_debt_ns, now_ns())?
                 }
             }

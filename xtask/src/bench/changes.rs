@@ -1,9 +1,18 @@
 //! Changes that must cost little, beside much that they leave alone.
 
-use std::{thread, time::{Duration, Instant}};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use rustix::process::Signal;
-use sluis_lab::{daemon::{Instance, blocks_request, rule}, namespace::Namespace, percentile, redis::{Fleet, wait_for_leases}, topology::Network};
+use sluis_lab::{
+    daemon::{Instance, blocks_request, rule},
+    namespace::Namespace,
+    percentile,
+    redis::{Fleet, wait_for_leases},
+    topology::Network,
+};
 
 use super::{subscribers, table::Table};
 
@@ -13,7 +22,8 @@ const INTERFACES: usize = 1000;
 type Row<'t> = &'t dyn Fn(&str, Vec<f64>, u32);
 
 pub fn run() {
-    let table = Table::start("Changes, until they are in force and saved", 58, ["", "  Median", " Slowest", "  Target"]);
+    let table =
+        Table::start("Changes, until they are in force and saved", 58, ["", "  Median", " Slowest", "  Target"]);
     let row = |label: &str, times_ms: Vec<f64>, target_ms: u32| {
         let [median, slowest] = [0.5, 1.0].map(|share| format!("{:.0} ms", percentile(times_ms.clone(), share)));
         table.row([label, &median, &slowest, &format!("{target_ms} ms")]);
@@ -37,7 +47,9 @@ fn beside_a_million_subscribers(exceed: &str, row: Row) {
     thread::sleep(Duration::from_secs(5));
 
     let label = |what: &str| format!("1,000,000 subscribers, {exceed}: {what}");
-    let rounds = |command: &dyn Fn(usize) -> String| (1..=ROUNDS).map(|round| time_ms(|| sluis.sluis(&command(round)).success())).collect();
+    let rounds = |command: &dyn Fn(usize) -> String| {
+        (1..=ROUNDS).map(|round| time_ms(|| sluis.sluis(&command(round)).success())).collect()
+    };
     row(&label("`set` on a rule"), rounds(&|round| format!("set test --cir {round}mbit")), 20);
     let customer = |round: usize| subscribers::scattered(1000 * round as u32);
     row(&label("`set` on a subscriber"), rounds(&|round| format!("set customer-{} --cir 9mbit", customer(round))), 20);
@@ -45,7 +57,11 @@ fn beside_a_million_subscribers(exceed: &str, row: Row) {
     sluis.sluis("unset test").success();
 
     sluis.write("subscribers.csv", &subscribers::file(1_000_000, "large"));
-    row(&label("`status` during an `apply`"), status_times_ms_during(&sluis, || drop(sluis.sluis("apply").success())), 200);
+    row(
+        &label("`status` during an `apply`"),
+        status_times_ms_during(&sluis, || drop(sluis.sluis("apply").success())),
+        200,
+    );
 
     // A node that joins and leaves moves the lease.
     let logged_bytes = sluis.daemon().output().len();
@@ -57,7 +73,8 @@ fn beside_a_million_subscribers(exceed: &str, row: Row) {
         wait_for_leases(&nodes);
     }
     let log = nodes[0].daemon().output();
-    let logged_ms = |line: &str| line.split_once("the controllers' rates are in force after ")?.1.strip_suffix(" ms")?.parse().ok();
+    let logged_ms =
+        |line: &str| line.split_once("the controllers' rates are in force after ")?.1.strip_suffix(" ms")?.parse().ok();
     row(&label("a lease, by the log"), log[logged_bytes..].lines().filter_map(logged_ms).collect(), 20);
 }
 
@@ -88,7 +105,11 @@ fn many_interfaces(row: Row) {
     thread::sleep(Duration::from_secs(2));
     let before = sluis.daemon().cpu_time();
     thread::sleep(Duration::from_secs(10));
-    row("1,000 interfaces: CPU time in each idle second", vec![(sluis.daemon().cpu_time() - before).as_secs_f64() * 100.0], 10);
+    row(
+        "1,000 interfaces: CPU time in each idle second",
+        vec![(sluis.daemon().cpu_time() - before).as_secs_f64() * 100.0],
+        10,
+    );
     row("1,000 interfaces: a stop", vec![time_ms(|| assert_eq!(sluis.stop_with(Signal::TERM), Some(0)))], 3000);
 }
 

@@ -17,7 +17,7 @@ const HEADROOM_PERCENT: u64 = 105;
 const STEADY_PERCENT: [u64; 2] = [102, 108];
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
+pub struct Throughput {
     /// Since the start.
     pub passed_tokens: u64,
     /// The limit has bitten since the last reading.
@@ -34,7 +34,7 @@ pub struct Demand {
 
 impl Demand {
     /// A sender that is being limited hides what it wants, so then it is everything.
-    pub fn update(&mut self, usage: Usage, full_tokens_per_s: u64, now_ns: u64) -> Parts {
+    pub fn update(&mut self, usage: Throughput, full_tokens_per_s: u64, now_ns: u64) -> Parts {
         self.readings.push_back((now_ns, usage.passed_tokens));
         while self.readings.get(1).is_some_and(|&(time_ns, _)| time_ns + WINDOW_NS <= now_ns) {
             self.readings.pop_front();
@@ -61,11 +61,11 @@ const STANDING_DELAY_NS: u64 = 2_000_000;
 pub struct Gauge(Load);
 
 impl Gauge {
-    pub fn usage(&mut self, load: Load) -> Usage {
+    pub fn usage(&mut self, load: Load) -> Throughput {
         let earlier = std::mem::replace(&mut self.0, load);
         let packets = load.packets.saturating_sub(earlier.packets);
         let mean_delay_ns = load.delay_ns.wrapping_sub(earlier.delay_ns) / packets.max(1);
         let has_bitten = load.refusals > earlier.refusals || mean_delay_ns > STANDING_DELAY_NS;
-        Usage { passed_tokens: load.passed_tokens, is_saturated: has_bitten && !load.has_spare_tokens }
+        Throughput { passed_tokens: load.passed_tokens, is_saturated: has_bitten && !load.has_spare_tokens }
     }
 }

@@ -17,7 +17,7 @@ use self::{
     lease::{Lease, Leases, Scope},
     protocol::{Reply, Request},
 };
-use super::{Action, Config, Controlled, samples::ClusterSample};
+use super::{Config, Controlled, KeyAction, samples::ClusterSample};
 use crate::{
     interface::STANDARD_FRAME_BYTES,
     policy::{EntryId, throttle::Parts},
@@ -139,7 +139,7 @@ impl Membership {
         Exchange { sent_ns, outcome }: Exchange,
         config: &Config,
         now_ns: u64,
-    ) -> Vec<Action> {
+    ) -> Vec<KeyAction> {
         let mut reply = match outcome {
             Ok(reply) => reply,
             Err(cause) => {
@@ -169,7 +169,7 @@ impl Membership {
         for entry in config.entries.iter() {
             let name = lease_name(entry, Scope::EachKey);
             let Some((heavy, totals)) = self.heavy_keys.get_mut(&name).zip(reply.usage.remove(&name)) else { continue };
-            let debit = |(key, tokens)| Action::Debit { entry: entry.index, key, tokens, longest_debt_ns };
+            let debit = |(key, tokens)| KeyAction::Debit { entry: entry.index, key, tokens, longest_debt_ns };
             debits.extend(heavy.settle(totals).into_iter().map(debit));
         }
         debits

@@ -10,6 +10,7 @@ use std::{
     thread,
 };
 
+use aya::maps::{Array, Map, MapData};
 use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -83,6 +84,15 @@ impl Instance {
             direction,
             &format!(r#"exceed = "shape"; {keys}; [interface.{interface}]; shaper = "{backend}""#),
         )
+    }
+
+    /// The ids of the programs that the dispatchers jump to.
+    pub fn installed_programs(&self) -> Vec<u32> {
+        let ids_in = |pin: &str| {
+            let array = MapData::from_pin(self.state_dir().join("bpf").join(pin)).ok()?;
+            Some(Array::<_, u32>::try_from(Map::Array(array)).unwrap().iter().flatten().collect::<Vec<_>>())
+        };
+        ["TC_PROGRAMS", "XDP_PROGRAMS"].into_iter().filter_map(ids_in).flatten().collect()
     }
 
     pub fn state_dir(&self) -> PathBuf {

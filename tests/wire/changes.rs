@@ -2,7 +2,7 @@
 
 use std::{fs, thread::sleep, time::Duration};
 
-use aya::maps::{Array, Map, MapData, MapInfo};
+use aya::maps::MapInfo;
 use rustix::{
     fs::{CWD, Mode, mkfifoat},
     process::Signal,
@@ -44,15 +44,6 @@ fn on_hooks(sluis: &Instance) -> Vec<u32> {
     })
 }
 
-/// The ids of the programs that those jump to.
-fn behind_hooks(sluis: &Instance) -> Vec<u32> {
-    let ids_in = |pin: &str| {
-        let array = MapData::from_pin(sluis.state_dir().join("bpf").join(pin)).unwrap();
-        Array::<_, u32>::try_from(Map::Array(array)).unwrap().iter().flatten().collect::<Vec<_>>()
-    };
-    [ids_in("TC_PROGRAMS"), ids_in("XDP_PROGRAMS")].concat()
-}
-
 fn received_of_20(network: &Network, port: u16) -> u64 {
     udp::send(network, [Flow::burst(port, 20)])[0].received()
 }
@@ -65,7 +56,7 @@ fn only_a_new_structure_loads_a_program_and_nothing_touches_a_hook() {
         rules + "[interface.rx0]\nhook = 'xdp-generic'"
     };
     let mut sluis = Instance::running(&network.receiver.namespace, &policy("match = { dst-port = 1 }; cir = '1gbit'"));
-    let (hooks, programs) = (on_hooks(&sluis), behind_hooks(&sluis));
+    let (hooks, programs) = (on_hooks(&sluis), sluis.installed_programs());
     assert_eq!((hooks.len(), programs.len()), (2, 2));
 
     // More changes than there are banks.
@@ -76,11 +67,11 @@ fn only_a_new_structure_loads_a_program_and_nothing_touches_a_hook() {
     sluis.sluis("unset --all").success();
     sluis.apply(&policy(&format!("match = {{ dst-port = 2 }}; {TEN_FRAMES}")), "").success();
     assert_eq!(received_of_20(&network, 1), 20);
-    assert_eq!((on_hooks(&sluis), behind_hooks(&sluis)), (hooks.clone(), programs.clone()));
+    assert_eq!((on_hooks(&sluis), sluis.installed_programs()), (hooks.clone(), programs.clone()));
 
     let other_structure = policy(&format!("per = 'flow'; {TEN_FRAMES}"));
     sluis.apply(&other_structure, "").success();
-    assert!(behind_hooks(&sluis).iter().all(|id| !programs.contains(id)));
+    assert!(sluis.installed_programs().iter().all(|id| !programs.contains(id)));
     sluis.stop_with(Signal::KILL);
     sluis.start(&other_structure);
     assert_eq!((on_hooks(&sluis), received_of_20(&network, 3)), (hooks, 10));
@@ -92,12 +83,12 @@ fn native_a_lease_at_xdp_changes_no_program() {
     let _redis = fleet.start_redis();
     let keys = "cir = '12mbit'; scope = 'cluster'; [interface.rx0]; hook = 'xdp'";
     let mut nodes = vec![fleet.start_node(0, keys, "")];
-    let before = (on_hooks(&nodes[0]), behind_hooks(&nodes[0]));
+    let before = (on_hooks(&nodes[0]), nodes[0].installed_programs());
     wait_until("the first has the whole rate", || nodes[0].rule("test")["cir_bps"].as_u64() > Some(11 * MBIT));
     nodes.push(fleet.start_node(1, keys, ""));
     wait_for_leases(&nodes);
     wait_until("it has given half away", || nodes[0].rule("test")["cir_bps"].as_u64() < Some(7 * MBIT));
-    assert_eq!((on_hooks(&nodes[0]), behind_hooks(&nodes[0])), before);
+    assert_eq!((on_hooks(&nodes[0]), nodes[0].installed_programs()), before);
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::{fs, os::unix::fs::symlink, thread::sleep, time::Duration};
 
 use aya::maps::{Array, Map, MapData, MapInfo};
 use rustix::process::Signal;
+use sluis_core::maps::RULE_IDS;
 use sluis_lab::{
     MBIT,
     daemon::{Instance, packets, passed, rule},
@@ -89,7 +90,7 @@ fn a_kill_at_any_moment_of_a_start_or_a_change_is_survived() {
 fn flow_table_ids(sluis: &Instance) -> Vec<u32> {
     let pinned = MapData::from_pin(sluis.state_dir().join("bpf/FLOW_TABLE_IDS")).unwrap();
     let ids = Array::<_, u64>::try_from(Map::Array(pinned)).unwrap();
-    ids.iter().map(|id| id.unwrap() as u32).filter(|&id| id != 0).collect()
+    ids.iter().take(RULE_IDS as usize).map(|id| id.unwrap() as u32).filter(|&id| id != 0).collect()
 }
 
 #[test]

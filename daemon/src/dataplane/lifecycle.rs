@@ -15,7 +15,7 @@ use crate::{
     sys::{
         bpffs,
         netlink::Netlink,
-        programs::GenerationId,
+        programs::{self, GenerationId},
         state_maps::{check_pins, has_accounts},
         system::Network,
     },
@@ -80,6 +80,8 @@ impl DataPlane {
 
     fn release_all(store: &Store) -> Result<()> {
         let (journal, _) = find_journal(store)?;
+        // This lifts all limits at once. To leave a TCX hook takes an RCU grace period, one hook after the other.
+        programs::uninstall(&store.state_dir.pins(), &[]);
         // Links go with their pins. Filters and qdiscs can only be reached from their own namespace.
         if journal.network == Network::current()? {
             Self::new(store, journal, Accounts::empty(store))?.release(|_| false, &BTreeMap::new())?;

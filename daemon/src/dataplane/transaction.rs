@@ -37,7 +37,7 @@ use crate::{
     sys::{
         features::has_ipsec,
         hooks::Hook,
-        programs::{ProgramKind, Programs},
+        programs::{self, ProgramKind, Programs},
         state_maps::StateMaps,
         system::now_ns,
     },
@@ -200,7 +200,8 @@ impl DataPlane {
         }
         ProgramKind::ALL.into_iter().try_for_each(|kind| programs.install(kind))?;
         if *has_new_programs {
-            programs.uninstall_others()?;
+            let installed = programs.installed.clone();
+            programs::uninstall(&self.pins, &installed);
         }
         for &hook in &*outdated_hooks {
             let attachment = next.hooks[&hook].clone();

@@ -179,7 +179,7 @@ pub struct Programs {
     lease_ends_ns: u64,
     virtual_time_ns: u64,
     /// Those that the dispatchers jump to.
-    installed: Vec<ProgramKind>,
+    pub installed: Vec<ProgramKind>,
 }
 
 /// Tables that are written, and that no packet sees yet. Dropping it forgets them.
@@ -304,29 +304,16 @@ impl Programs {
     pub fn install(&mut self, kind: ProgramKind) -> Result<()> {
         let Some(program) = self.program(kind).filter(|_| !self.installed.contains(&kind)) else { return Ok(()) };
         let program = program.fd()?.try_clone()?;
-        self.program_array(kind)?.set(kind.slot().1, &program, 0).context("cannot install a program")?;
+        let (array, slot) = kind.slot();
+        let mut array = ProgramArray::try_from(self.ebpf.map_mut(array).context("no program array")?)?;
+        array.set(slot, &program, 0).context("cannot install a program")?;
         self.installed.push(kind);
-        Ok(())
-    }
-
-    /// Takes out the earlier programs of the kinds that these lack. Those of a detour stay for the packets in it.
-    pub fn uninstall_others(&mut self) -> Result<()> {
-        for kind in ProgramKind::ALL {
-            if !kind.is_of_detour() && !self.installed.contains(&kind) {
-                // It fails only if the place is empty already.
-                let _ = self.program_array(kind)?.clear_index(&kind.slot().1);
-            }
-        }
         Ok(())
     }
 
     /// For when other programs may have taken the places of ours.
     pub fn install_again(&mut self) -> Result<()> {
         std::mem::take(&mut self.installed).into_iter().try_for_each(|kind| self.install(kind))
-    }
-
-    fn program_array(&mut self, kind: ProgramKind) -> Result<ProgramArray<&mut MapData>> {
-        Ok(self.ebpf.map_mut(kind.slot().0).context("no program array")?.try_into()?)
     }
 
     fn table(&self, name: &str) -> Result<&MapData> {
@@ -363,6 +350,18 @@ impl Staged<'_> {
         programs.words_in_force = Some(words);
         programs.next_generation += 1;
         Ok(())
+    }
+}
+
+/// Makes the dispatchers pass everything, but for those of the `kept` kinds. A detour's programs stay for the
+/// packets that wait in it.
+pub fn uninstall(pins: &Path, kept: &[ProgramKind]) {
+    for kind in ProgramKind::ALL.into_iter().filter(|kind| !kind.is_of_detour() && !kept.contains(kind)) {
+        let (array, slot) = kind.slot();
+        let clear =
+            || ProgramArray::try_from(Map::ProgramArray(MapData::from_pin(pins.join(array))?))?.clear_index(&slot);
+        // It fails only if no program is there.
+        let _ = clear();
     }
 }
 

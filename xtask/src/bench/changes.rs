@@ -12,6 +12,7 @@ use sluis_lab::{
     percentile,
     redis::{Fleet, wait_for_leases},
     topology::Network,
+    wait_until,
 };
 
 use super::{subscribers, table::Table};
@@ -110,7 +111,12 @@ fn many_interfaces(row: Row) {
         vec![(sluis.daemon().cpu_time() - before).as_secs_f64() * 100.0],
         10,
     );
-    row("1,000 interfaces: a stop", vec![time_ms(|| assert_eq!(sluis.stop_with(Signal::TERM), Some(0)))], 3000);
+
+    sluis.daemon().signal(Signal::TERM);
+    let lifted_ms = time_ms(|| wait_until("the limits are lifted", || sluis.installed_programs().is_empty()));
+    let ended_ms = lifted_ms + time_ms(|| assert_eq!(sluis.stop_with(Signal::TERM), Some(0)));
+    row("1,000 interfaces: a stop, until the limits are lifted", vec![lifted_ms], 3000);
+    row("1,000 interfaces: a stop, until the daemon has ended", vec![ended_ms], 3000);
 }
 
 fn status_times_ms_during(sluis: &Instance, change: impl FnOnce() + Send) -> Vec<f64> {

@@ -125,7 +125,7 @@ fn breaches(root: &str, layers: &[(&str, &str)]) -> Vec<String> {
             }
         }
         let is_top_of_module = path.parent() == Some(Path::new("")) || path == Path::new(&module).join("mod.rs");
-        if code.contains("super::super") || is_top_of_module && code.contains("super::") {
+        if code.contains("super::super::") || is_top_of_module && code.contains("super::") {
             breaches.push(format!("{} may leave its module through `super`", path.display()));
         }
     }

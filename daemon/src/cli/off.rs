@@ -38,7 +38,7 @@ impl fmt::Display for Outcome {
 }
 
 pub async fn off(state_dir: &StateDir) -> Result<Outcome> {
-    if !state_dir.exists() {
+    if !state_dir.is_present() {
         return Ok(Outcome { removed: false, counters: None });
     }
     require_privilege()?;

@@ -75,7 +75,7 @@ impl StateDir {
         fs::read_to_string(self.log())
     }
 
-    pub fn exists(&self) -> bool {
+    pub fn is_present(&self) -> bool {
         self.folders().any(Path::exists)
     }
 

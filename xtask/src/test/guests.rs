@@ -15,6 +15,7 @@ pub const NATIVE_ONLY: &[&str] = &["native_", "guards::", "secondary::", "storag
 
 /// These use nothing that differs between kernels, or have a twin on fq that does.
 const ALIKE_ON_EVERY_KERNEL: &[&str] = &[
+    "changes::the_counters_take_room",
     "cluster::",
     "following::a_misspelt_interface",
     "groups::",

@@ -124,9 +124,11 @@ impl Tap {
 
 /// Puts the interface's own link header in place of the "cooked" one of a capture on `any`.
 fn uncooked(captured: &[u8], header_bytes: usize, hardware_type_at: usize, protocol_at: usize) -> (Framing, Vec<u8>) {
+    const ARPHRD_ETHER: u16 = 1;
+    const ARPHRD_LOOPBACK: u16 = 772;
     let Some((header, payload)) = captured.split_at_checked(header_bytes) else { return (Framing::RawIp, Vec::new()) };
     match u16::from_be_bytes([header[hardware_type_at], header[hardware_type_at + 1]]) {
-        libc::ARPHRD_ETHER | libc::ARPHRD_LOOPBACK => {
+        ARPHRD_ETHER | ARPHRD_LOOPBACK => {
             (Framing::Ethernet, [&[0; 12], &header[protocol_at..protocol_at + 2], payload].concat())
         }
         _ => (Framing::RawIp, payload.to_vec()),

@@ -6,7 +6,7 @@ use crate::{
     flows::{Blocks, FoundSlot, Search},
     maps::{
         Tables,
-        context::{Matched, PacketContext},
+        context::{Matched, PacketContext, SHARED_SLOT},
         rule::Rule,
     },
     meter::{
@@ -68,12 +68,13 @@ pub fn give_back(tables: &impl Tables, context: &PacketContext) -> Result<()> {
     Ok(())
 }
 
-/// Sets the slot of a packet that is to be shaped.
+/// Sets the slot of a packet that is to be shaped, or whose key may be banned.
 #[inline(always)]
 pub fn find_slot(tables: &impl Tables, context: &mut PacketContext) -> Result<()> {
     let rule = tables.rule(context.rule_index)?;
     if is_keyed(tables, rule)
-        && let Some(found) = slot_of(tables, rule, context)?
+        && context.slot == SHARED_SLOT
+        && let Some(found) = start_search(tables, rule, context)?.finish(&meter(tables, rule, context))?
     {
         occupy(&found, rule, context);
     }
@@ -86,19 +87,13 @@ pub(crate) fn is_keyed(tables: &impl Tables, rule: &Rule) -> bool {
     tables.features().key_words != 0 && rule.keying.slots != 0
 }
 
-/// `None` if the rule's table has no room.
-#[inline(always)]
-pub(crate) fn slot_of<'t>(
-    tables: &'t impl Tables,
-    rule: &'t Rule,
-    context: &PacketContext,
-) -> Result<Option<FoundSlot<'t>>> {
-    start_search(tables, rule, context)?.finish(&meter(tables, rule, context))
-}
 
 #[inline(always)]
 fn occupy(found: &FoundSlot, rule: &Rule, context: &mut PacketContext) {
-    found.slot.note_offered(context.size, rule.unit);
+    // The slot of a watched key is found twice.
+    if context.slot == SHARED_SLOT {
+        found.slot.note_offered(context.size, rule.unit);
+    }
     context.slot = found.index;
 }
 

@@ -258,7 +258,7 @@ fn limit(tables: &impl Stages, matched: Matched, context: &mut PacketContext) ->
     if is_watched || features.has_leases || shapes {
         context.read_clock(tables);
     }
-    if is_watched && tables.call(Stage::FindBan, context)? {
+    if is_watched && tables.call(Stage::FindSlot, context)? && tables.call(Stage::FindBan, context)? {
         tables.count(rule.counters_id, |counters| counters.banned.count(context.size));
         context.decision = REFUSED;
         return Ok(());

@@ -57,7 +57,7 @@ impl Stage {
             Self::FindSubscriber => features.has_subscribers,
             Self::FindBan | Self::RecordUsage => features.has_watched_keys,
             Self::Draw | Self::GiveBack => features.group_depth != 0,
-            Self::FindSlot => features.has_shaped_rules && features.key_words != 0,
+            Self::FindSlot => (features.has_shaped_rules || features.has_watched_keys) && features.key_words != 0,
             Self::FindPendingCharge | Self::EnqueueInGroup => features.has_shaped_rules && features.group_depth != 0,
             Self::Shape => features.has_shaped_rules,
             Self::FindHtbSlot => features.has_htb_slots,

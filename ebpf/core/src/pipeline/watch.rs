@@ -4,22 +4,20 @@ use crate::{
     error::Result,
     maps::{
         Tables,
-        context::{AqmVerdict, Decision, PacketContext},
+        context::{AqmVerdict, Decision, PacketContext, SHARED_SLOT},
         rule::RuleKind,
     },
     meter::Color,
-    police::slot_of,
 };
 
+/// For a packet whose slot has been looked for.
 #[inline(always)]
 pub fn is_banned(tables: &impl Tables, context: &PacketContext) -> Result<bool> {
-    let rule = tables.rule(context.rule_index)?;
-    let Some(found) = slot_of(tables, rule, context)? else { return Ok(false) };
-    if context.now_ns >= tables.flow_table(rule)?.watch(found.index)?.ban.ends_ns(found.slot) {
+    if context.slot == SHARED_SLOT {
         return Ok(false);
     }
-    found.slot.note_offered(context.size, rule.unit);
-    Ok(true)
+    let table = tables.flow_table(tables.rule(context.rule_index)?)?;
+    Ok(context.now_ns < table.watch(context.slot)?.ban.ends_ns(table.slot(context.slot)?))
 }
 
 /// For a packet whose key has a slot.

@@ -4,6 +4,7 @@
 //! Everything here panics on failure, and cleans up when it is dropped.
 
 pub mod blast;
+pub mod captures;
 pub mod daemon;
 pub mod disk;
 pub mod frames;
@@ -34,8 +35,8 @@ pub fn is_emulated() -> bool {
 /// Set in the virtual machine too, unless all was asked for.
 pub const ABRIDGED_VARIABLE: &str = "SLUIS_LAB_ABRIDGED";
 
-/// A seed and a number of seconds, for the fuzz tests.
-pub const FUZZ_VARIABLE: &str = "SLUIS_LAB_FUZZ";
+/// The fuzzer's corpus: a folder that has the name of the target.
+pub const CORPUS_VARIABLE: &str = "SLUIS_LAB_CORPUS";
 
 /// All of `cases`. In an abridged run every other one, from the first or the second as `turn` is even or odd.
 pub fn sampled<T>(cases: impl IntoIterator<Item = T>, turn: usize) -> impl Iterator<Item = T> {

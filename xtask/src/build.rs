@@ -39,6 +39,19 @@ pub fn with_tests() -> Result<Vec<Executable>> {
     Ok(executables)
 }
 
+pub fn fuzzer(rustflags: &[&str]) -> Result<PathBuf> {
+    let mut cargo = cargo();
+    cargo.args(["rustc", "--package=sluis-lab", "--example=fuzzer", "--crate-type=bin"]);
+    cargo.arg("--features=libfuzzer-sys/link_libfuzzer");
+    // With a target named, the flags do not reach build scripts, and the usual build stays as it is.
+    cargo.arg("--target=host-tuple").env("CARGO_ENCODED_RUSTFLAGS", rustflags.join("\x1f"));
+    let messages = messages_of(&mut cargo)?;
+    // Cargo names no `executable` for what the manifest calls a library.
+    let built = messages.iter().find(|message| message["target"]["name"] == "fuzzer");
+    let path = built.and_then(|message| message["filenames"][0].as_str());
+    Ok(path.context("cargo built no fuzzer")?.into())
+}
+
 pub fn sluis_among(executables: &[Executable]) -> Result<PathBuf> {
     let binary = executables.iter().find(|executable| executable.name == "sluis" && !executable.is_test);
     Ok(binary.context("cargo built no sluis")?.path.clone())
@@ -56,13 +69,6 @@ pub fn cargo() -> Command {
 }
 
 fn cargo_build(arguments: &[&str]) -> Result<Vec<Executable>> {
-    let mut cargo = cargo();
-    cargo
-        .args(["build", "--locked", "--message-format=json-render-diagnostics"])
-        .args(arguments)
-        .current_dir(repository());
-    let output = cargo.stderr(Stdio::inherit()).output().context("cannot run cargo")?;
-    ensure!(output.status.success(), "the build failed");
     let executable = |message: Value| {
         Some(Executable {
             name: message["target"]["name"].as_str()?.to_owned(),
@@ -70,5 +76,12 @@ fn cargo_build(arguments: &[&str]) -> Result<Vec<Executable>> {
             is_test: message["profile"]["test"].as_bool()?,
         })
     };
-    Ok(serde_json::Deserializer::from_slice(&output.stdout).into_iter().flatten().filter_map(executable).collect())
+    Ok(messages_of(cargo().arg("build").args(arguments))?.into_iter().filter_map(executable).collect())
+}
+
+fn messages_of(cargo: &mut Command) -> Result<Vec<Value>> {
+    cargo.args(["--locked", "--message-format=json-render-diagnostics"]).current_dir(repository());
+    let output = cargo.stderr(Stdio::inherit()).output().context("cannot run cargo")?;
+    ensure!(output.status.success(), "the build failed");
+    Ok(serde_json::Deserializer::from_slice(&output.stdout).into_iter().flatten().collect())
 }

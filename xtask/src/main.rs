@@ -32,7 +32,7 @@ enum Task {
     Dist(dist::Arguments),
     /// Fetch QEMU and the kernels now, and not when a test first needs them
     FetchGuests,
-    /// Feed mangled input to the packet parser, the unit parser and the policy compiler
+    /// Fuzz the data path and the parsers with libFuzzer
     Fuzz(fuzz::Arguments),
     /// Lint the shell scripts
     Shellcheck,

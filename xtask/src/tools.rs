@@ -33,6 +33,7 @@ pub const OPENSSL: Tool = tool("openssl", "openssl", "openssl");
 /// It brings the libraries of the server.
 const REDIS_CLI: Tool = tool("redis-cli", "redis-tools", "redis");
 pub const DPKG: Tool = tool("dpkg-deb", "dpkg", "dpkg");
+pub const CXX: Tool = tool("c++", "g++", "gcc-c++");
 pub const GIT: Tool = tool("git", "git", "git");
 pub const KMOD: Tool = tool("depmod", "kmod", "kmod");
 pub const MKFS: Tool = tool("mkfs.ext4", "e2fsprogs", "e2fsprogs");

@@ -1,7 +1,7 @@
 //! Blocking netlink requests.
 //!
-//! Messages stay bytes, and callers pick out the attributes that they need. So an attribute from a
-//! newer kernel can never make a whole reply unreadable.
+//! Messages stay bytes, and callers pick out the attributes that they need. So one that sluis has no use for,
+//! such as an alias that is not UTF-8, can never make a whole reply unreadable.
 
 use std::{io, thread, time::Duration};
 

@@ -5,6 +5,7 @@ mod controls;
 mod examples;
 mod explain;
 mod groups;
+mod keys;
 mod layers;
 mod limits;
 mod replay;

@@ -215,7 +215,7 @@ fn interfaces() -> [Interface; 2] {
 fn run(policy: &Policy) {
     static FRAMES: LazyLock<Vec<Vec<u8>>> = LazyLock::new(seeds::plain_frames);
     let interfaces = interfaces();
-    assert!(difference::between(policy, policy, &interfaces).is_empty(), "a policy differs from itself");
+    assert!(difference::between(policy, policy).is_empty(), "a policy differs from itself");
     assert!(!Report::of_policy(policy, &interfaces).to_string().contains('\u{1b}'), "the report holds an escape");
 
     let simulation = Simulation::new(policy, &interfaces);

@@ -188,7 +188,7 @@ fn a_dry_run_shows_the_difference_of_a_folder_and_changes_nothing() {
         json!([["changed", "rule a"], ["added", "rule e"], ["removed", "rule c"], ["moved", "rule d"]])
     );
     let text = apply("--dry-run").success();
-    assert!(text.contains("  - police   CIR 1 Mbit/s") && text.contains("  + police   CIR 2 Mbit/s"), "{text}");
+    assert!(text.contains("changed rule a\n  - cir = \"1 Mbit/s\"\n  + cir = \"2 Mbit/s\"\n"), "{text}");
     assert_eq!(sluis.rule("a")["cir_bps"], MBIT);
     assert!(apply("").success().ends_with("4 changes applied\n"));
     assert_eq!(sluis.rule("a")["cir_bps"], 2 * MBIT);

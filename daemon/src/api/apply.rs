@@ -30,7 +30,7 @@ pub struct Change {
     pub kind: ChangeKind,
     /// Such as `rule web` or `interface eth0`.
     pub subject: String,
-    /// The lines of its description that go, and those that come.
+    /// The lines that go, and those that come, such as `cir = "10 Mbit/s"`.
     pub before: Vec<String>,
     pub after: Vec<String>,
 }

@@ -37,7 +37,7 @@ use crate::{
         explain::explain,
         replay::{self, Replay},
     },
-    policy::Loaded,
+    policy::{self, Loaded},
     server::{self, Start},
     store::{Store, formats::Origin, state_dir::StateDir, user_files},
     sys::{interfaces, netlink::Netlink},
@@ -45,7 +45,6 @@ use crate::{
 };
 
 const EXIT_BAD_INPUT: u8 = 2;
-const SCHEMA: &str = include_str!("../policy/schema.json");
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn main() -> ExitCode {
@@ -144,7 +143,10 @@ async fn dispatch(state_dir: &Path, data_dir: Option<&Path>, command: Command, o
             ensure!(diagnosis.is_usable, "sluis cannot run here as things are");
             Ok(())
         }
-        Command::Schema => output.print_as(&serde_json::from_str::<Value>(SCHEMA)?, SCHEMA),
+        Command::Schema => {
+            let schema = policy::schema();
+            output.print_as(&schema, format!("{schema:#}"))
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "sluis", &mut script);

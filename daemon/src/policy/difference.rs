@@ -1,130 +1,180 @@
-//! How one policy differs from another, in the words of `sluis check`.
+//! How one policy differs from another, key by key and in the policy's own words.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use sluis_core::packet::Direction;
+use ipnet::IpNet;
+use sluis_core::packet::{Direction, field::Field};
+use toml::Value as Toml;
 
 use super::{
-    InterfaceOptions, Policy, Share,
-    controls::{Breaker, Cluster, Portion},
-    entries::{Entry, Group, Plan},
+    Policy, Rule,
+    entries::{Group, Plan},
+    matching::AddressSet,
     names,
+    read::{
+        breakers::BREAKER_KEYS,
+        cluster::CLUSTER_KEYS,
+        description::KeyChange,
+        groups::GROUP_KEYS,
+        interfaces::INTERFACE_KEYS,
+        kinds::one_or_list,
+        lists::{ADDRESSES, show_range},
+        metrics::METRICS_KEYS,
+        plans::PLAN_KEYS,
+        rule::RULE_KEYS,
+        sections::{BREAKER, CLUSTER, GROUP, INTERFACE, LIST, METRICS, PLAN, RULE, SUBSCRIBERS},
+        subscribers::SUBSCRIBERS_KEYS,
+    },
     subscribers::Subscriber,
 };
-use crate::{
-    api::{
-        apply::{Change, ChangeKind},
-        status::RuleReport,
-        subscribers::Identity,
-    },
-    interface::Interface,
-    units::print,
-};
+use crate::api::apply::{Change, ChangeKind};
 
-pub fn between(old: &Policy, new: &Policy, interfaces: &[Interface]) -> Vec<Change> {
-    let describe = |entry: Entry| {
-        let share = entry.share().cloned().unwrap_or(Share { priority: entry.priority(), ..Share::default() });
-        [RuleReport::new(entry, interfaces).description(), describe_share(&share)].concat()
-    };
-    let [old_rules, new_rules] =
-        [old, new].map(|policy| policy.rules.iter().map(|rule| (&rule.name, rule)).collect::<Vec<_>>());
-    let mut changes = compare("rule", &old_rules, &new_rules, |rule| describe(rule.entry()));
+/// Of one list on one line.
+const MAX_ITEMS_SHOWN: usize = 8;
+
+pub fn between(old: &Policy, new: &Policy) -> Vec<Change> {
+    let both = [old, new];
+    let mut changes = rule_changes(old, new);
     changes.extend(moves(old, new));
+
     // The second budget of a group says the same as its first.
-    let [old_groups, new_groups] = [old, new].map(|policy| {
-        let firsts = policy.groups.iter().filter(|group| group.direction == Direction::Egress);
-        firsts.map(|group| (&group.name, group)).collect::<Vec<_>>()
-    });
-    changes.extend(compare("group", &old_groups, &new_groups, |group| describe_group(group)));
-    let [old_plans, new_plans] = [old, new].map(|policy| {
-        let entries = policy.plans.iter().flat_map(Plan::entries);
-        let side = |entry: Entry| (entry.interfaces().to_vec(), entry.limit().cloned(), describe(entry));
-        let name = |entry: Entry| format!("{} {}", entry.name(), names::of(names::WAYS, entry.direction()));
-        entries.map(|entry| (name(entry), side(entry))).collect::<Vec<_>>()
-    });
-    changes.extend(compare("plan", &old_plans, &new_plans, |(.., lines)| {
-        lines.iter().filter(|line| !line.starts_with("match")).cloned().collect()
-    }));
+    let is_first = |group: &&Group| group.direction == Direction::Egress;
+    let groups = both.map(|policy| policy.groups.iter().filter(is_first).map(|group| (&group.name, group)).collect());
+    changes.extend(compare(GROUP.name, groups, |old, new| lines(GROUP_KEYS.changes(old, new))));
+    changes.extend(plan_changes(old, new));
     changes.extend(subscriber_changes(old, new));
-    let options = |policy: &'_ Policy| -> Vec<_> {
-        policy.interfaces.iter().map(|(pattern, options)| (pattern.as_str().to_owned(), *options)).collect()
-    };
-    changes.extend(compare("interface", &options(old), &options(new), describe_options));
-    let metrics = |policy: &Policy| Vec::from_iter(policy.metrics.map(|address| ("", address)));
-    changes.extend(compare("metrics", &metrics(old), &metrics(new), |address| vec![format!("listen {address}")]));
-    let breakers = |policy: &Policy| -> Vec<_> {
-        policy.breakers.iter().map(|breaker| (breaker.name.clone(), breaker.clone())).collect()
-    };
-    changes.extend(compare("breaker", &breakers(old), &breakers(new), describe_breaker));
-    let cluster = |policy: &Policy| Vec::from_iter(policy.cluster.clone().map(|cluster| ("", cluster)));
-    changes.extend(compare("cluster", &cluster(old), &cluster(new), describe_cluster));
+
+    let interfaces =
+        both.map(|policy| policy.interfaces.iter().map(|(name, options)| (name.as_str(), options)).collect());
+    changes.extend(compare(INTERFACE.name, interfaces, |old, new| lines(INTERFACE_KEYS.changes(old, new))));
+
+    let metrics = both.map(|policy| policy.metrics.iter().map(|address| ("", address)).collect());
+    changes.extend(compare(METRICS.name, metrics, |old, new| lines(METRICS_KEYS.changes(old, new))));
+
+    let breakers = both.map(|policy| policy.breakers.iter().map(|breaker| (&breaker.name, breaker)).collect());
+    changes.extend(compare(BREAKER.name, breakers, |old, new| lines(BREAKER_KEYS.changes(old, new))));
+
+    let cluster = both.map(|policy| policy.cluster.iter().map(|cluster| ("", cluster)).collect());
+    changes.extend(compare(CLUSTER.name, cluster, |old, new| lines(CLUSTER_KEYS.changes(old, new))));
     changes
 }
 
-fn describe_breaker(breaker: &Breaker) -> Vec<String> {
-    let Breaker { probe, failures, window, successes, .. } = breaker;
-    let [interval, timeout, open_for, warm_up] = [breaker.interval, breaker.timeout, breaker.open_for, breaker.warm_up]
-        .map(|time| print::time(time.as_nanos() as u64));
-    vec![
-        format!("probe    {probe} every {interval}, timeout {timeout}"),
-        format!("opens    at {failures} failures in {window} probes, for {open_for}"),
-        format!(
-            "closes   after {successes} successes at {}, warming up for {warm_up}",
-            Portion::Share(breaker.trickle)
-        ),
-    ]
+/// Each direction of a plan is a subject of its own.
+fn plan_changes(old: &Policy, new: &Policy) -> Vec<Change> {
+    let halves = |plan: &Plan| {
+        let name = |direction| format!("{} {}", plan.name, names::of(names::WAYS, direction));
+        let up = Plan { down: None, ..plan.clone() };
+        let down = Plan { up: None, ..plan.clone() };
+        [(name(Direction::Ingress), up), (name(Direction::Egress), down)]
+    };
+    let halves = [old, new].map(|policy| policy.plans.iter().flat_map(halves).collect::<Vec<_>>());
+    let plans = halves.each_ref().map(|halves| halves.iter().map(|(name, half)| (name, half)).collect());
+    compare(PLAN.name, plans, |old, new| {
+        let of_subscribers = SUBSCRIBERS_KEYS.changes(old, new).into_iter().map(|key| key.within(SUBSCRIBERS.name));
+        lines(PLAN_KEYS.changes(old, new).into_iter().chain(of_subscribers))
+    })
 }
 
-fn describe_cluster(Cluster { name, node, urls, nodes, .. }: &Cluster) -> Vec<String> {
-    let servers = urls.iter().map(|url| format!("redis    {url}"));
-    servers
-        .chain([format!("node     {node} of {name}")])
-        .chain((*nodes > 0).then(|| format!("nodes    {nodes}")))
-        .collect()
+/// A rule also changes with the contents of a list that it names.
+fn rule_changes(old: &Policy, new: &Policy) -> Vec<Change> {
+    // A thousand rules may name one list of a million, so each list is compared once.
+    let old_lists: HashMap<_, _> = old.rules.iter().flat_map(lists_of).collect();
+    let new_lists: HashMap<_, _> = new.rules.iter().flat_map(lists_of).collect();
+    let mut changed_lists = HashMap::new();
+    for (name, new_list) in new_lists {
+        if let Some(old_list) = old_lists.get(name).filter(|old_list| **old_list != new_list) {
+            changed_lists.insert(name, list_lines(name, old_list, new_list));
+        }
+    }
+    let rules = [old, new].map(|policy| policy.rules.iter().map(|rule| (&rule.name, rule)).collect());
+    compare(RULE.name, rules, |old, new| {
+        let mut lines = lines(RULE_KEYS.changes(old, new));
+        let mut named_before: HashSet<_> = old.into_iter().flat_map(lists_of).map(|(name, _)| name).collect();
+        for (name, _) in new.into_iter().flat_map(lists_of) {
+            if named_before.remove(name)
+                && let Some(of_list) = changed_lists.get(name)
+            {
+                lines.before.extend_from_slice(&of_list.before);
+                lines.after.extend_from_slice(&of_list.after);
+            }
+        }
+        lines
+    })
 }
 
-fn describe_share(Share { parent, ceil, priority }: &Share) -> Vec<String> {
-    let lines = [
-        ("parent", parent.clone()),
-        ("ceil", ceil.map(print::rate)),
-        ("priority", (*priority != 0).then(|| priority.to_string())),
-    ];
-    lines.into_iter().filter_map(|(label, text)| Some(format!("{label:<9}{}", text?))).collect()
+fn lists_of(rule: &Rule) -> impl Iterator<Item = (&str, &AddressSet)> {
+    let sets = [Field::Src, Field::Dst].into_iter().filter_map(|field| rule.matcher.addresses(field)).flatten();
+    sets.filter_map(|set| Some((set.list_name.as_deref()?, &**set)))
 }
 
-fn describe_group(group: &Group) -> Vec<String> {
-    let rate = Some(&group.limit).map(|limit| match limit.bc {
-        Some(bc) => format!(
-            "rate     CIR {}, Bc {}",
-            print::rate(limit.cir),
-            print::burst(limit.cir.unit, bc.tokens_at(limit.cir))
-        ),
-        None => format!("rate     CIR {}", print::rate(limit.cir)),
-    });
-    let controls = group.controls.description().into_iter().map(|(label, text)| format!("{label:<9}{text}"));
-    rate.into_iter().chain(describe_share(&group.share)).chain(controls).collect()
+/// The entries that go, and those that come.
+fn list_lines(name: &str, old: &AddressSet, new: &AddressSet) -> Lines {
+    let line = |list: &AddressSet, other: &AddressSet| {
+        let mut own = Vec::new();
+        let mut shares_some = false;
+        for (ranges, others) in list.ranges.iter().zip(&other.ranges) {
+            for range in ranges.as_slice() {
+                if others.as_slice().binary_search(range).is_ok() {
+                    shares_some = true;
+                } else {
+                    own.push(range);
+                }
+            }
+        }
+        let items = own.into_iter().map(|range| show_range(range).to_string());
+        vec![format!("{}.{name}.{} = {}", LIST.name, ADDRESSES.name, abridged(items, shares_some))]
+    };
+    Lines { before: line(old, new), after: line(new, old) }
+}
+
+/// A subscriber's row, but for its id.
+#[derive(PartialEq)]
+struct Row<'p> {
+    plan: &'p str,
+    group: Option<&'p str>,
+    addresses: &'p [IpNet],
+}
+
+impl<'p> Row<'p> {
+    fn new(policy: &'p Policy, subscriber: &'p Subscriber) -> Self {
+        let group = subscriber.group.map(|group| policy.group(group).name.as_str());
+        Self { plan: policy.plan_name(subscriber), group, addresses: &subscriber.addresses }
+    }
+
+    fn changes(old: Option<&Self>, new: Option<&Self>) -> Lines {
+        let column =
+            |name, show: fn(&Self) -> Option<Toml>| KeyChange::between(name, old.and_then(show), new.and_then(show));
+        let columns = [
+            column("plan", |row| Some(row.plan.into())),
+            column("group", |row| row.group.map(Toml::from)),
+            column("addresses", |row| {
+                Some(one_or_list(row.addresses.iter().map(|net| net.to_string().into()).collect()))
+            }),
+        ];
+        lines(columns.into_iter().flatten())
+    }
 }
 
 /// Both lists are in the order of the ids, so one walk finds those that differ.
 fn subscriber_changes(old: &Policy, new: &Policy) -> Vec<Change> {
     const MAX_LISTED: usize = 100;
     let [mut olds, mut news] = [old, new].map(|policy| policy.subscribers.list.iter().peekable());
-    fn terms<'p>(policy: &'p Policy, one: &Subscriber) -> (&'p str, Option<&'p str>) {
-        (policy.plan_name(one), one.group.map(|group| policy.group(group).name.as_str()))
-    }
-    let (mut listed, mut count) = ([Vec::new(), Vec::new()], 0);
+    let mut listed = [Vec::new(), Vec::new()];
+    let mut count = 0;
     while let Some(id) = [olds.peek(), news.peek()].into_iter().flatten().map(|one| &*one.id).min() {
-        let pair = [olds.next_if(|one| *one.id == *id), news.next_if(|one| *one.id == *id)];
-        if matches!(pair, [Some(was), Some(is)] if was.addresses == is.addresses && terms(old, was) == terms(new, is)) {
+        let was = olds.next_if(|one| *one.id == *id).map(|one| Row::new(old, one));
+        let is = news.next_if(|one| *one.id == *id).map(|one| Row::new(new, one));
+        if was == is {
             continue;
         }
         count += 1;
-        for ((policy, one), listed) in [old, new].into_iter().zip(pair).zip(&mut listed).filter(|_| count <= MAX_LISTED)
-        {
-            listed.extend(one.map(|one| (id, Identity::of(policy, one))));
+        if count <= MAX_LISTED {
+            listed[0].extend(was.map(|row| (id, row)));
+            listed[1].extend(is.map(|row| (id, row)));
         }
     }
-    let mut changes = compare("subscriber", &listed[0], &listed[1], Identity::description);
+    let rows = listed.each_ref().map(|rows| rows.iter().map(|(id, row)| (id, row)).collect());
+    let mut changes = compare("subscriber", rows, Row::changes);
     if count > MAX_LISTED {
         let [before, after] = [old, new].map(|policy| vec![format!("{} in all", policy.subscribers.list.len())]);
         changes.push(Change {
@@ -137,46 +187,67 @@ fn subscriber_changes(old: &Policy, new: &Policy) -> Vec<Change> {
     changes
 }
 
-fn describe_options(options: &InterfaceOptions) -> Vec<String> {
-    vec![
-        format!("hook {}", names::of(names::HOOKS, options.ingress_hook)),
-        format!("shaper {}", names::of(names::SHAPERS, options.shaper)),
-        format!("replace-qdisc {}", options.replace_qdisc),
-    ]
-}
-
 /// `old` and `new` are things of one kind, each with its name.
 fn compare<Name: AsRef<str>, T: PartialEq>(
     noun: &str,
-    old: &[(Name, T)],
-    new: &[(Name, T)],
-    describe: impl Fn(&T) -> Vec<String>,
+    [old, new]: [Vec<(Name, &T)>; 2],
+    describe: impl Fn(Option<&T>, Option<&T>) -> Lines,
 ) -> Vec<Change> {
-    let change = |kind, name: &str, before, after| Change {
-        kind,
-        subject: format!("{noun} {name}").trim_end().to_owned(),
-        before,
-        after,
+    let change = |kind, name: &str, old, new| {
+        let Lines { before, after } = describe(old, new);
+        Change { kind, subject: format!("{noun} {name}").trim_end().to_owned(), before, after }
     };
-    let mut unseen: HashMap<&str, &T> = old.iter().map(|(name, thing)| (name.as_ref(), thing)).collect();
+    let mut unseen: HashMap<&str, &T> = old.iter().map(|(name, thing)| (name.as_ref(), *thing)).collect();
     let mut changes = Vec::new();
-    for (name, thing) in new.iter().map(|(name, thing)| (name.as_ref(), thing)) {
+    for (name, thing) in new.iter().map(|(name, thing)| (name.as_ref(), *thing)) {
         match unseen.remove(name) {
-            None => changes.push(change(ChangeKind::Added, name, Vec::new(), describe(thing))),
+            None => changes.push(change(ChangeKind::Added, name, None, Some(thing))),
             Some(earlier) if earlier == thing => {}
-            Some(earlier) => {
-                let (before, after) = (describe(earlier), describe(thing));
-                let only_in = |lines: &[String], others: &[String]| {
-                    lines.iter().filter(|line| !others.contains(line)).cloned().collect()
-                };
-                changes.push(change(ChangeKind::Changed, name, only_in(&before, &after), only_in(&after, &before)));
-            }
+            Some(earlier) => changes.push(change(ChangeKind::Changed, name, Some(earlier), Some(thing))),
         }
     }
     let removed = old.iter().filter(|(name, _)| unseen.contains_key(name.as_ref()));
+    changes.extend(removed.map(|(name, thing)| change(ChangeKind::Removed, name.as_ref(), Some(*thing), None)));
     changes
-        .extend(removed.map(|(name, thing)| change(ChangeKind::Removed, name.as_ref(), describe(thing), Vec::new())));
-    changes
+}
+
+#[derive(Default)]
+struct Lines {
+    before: Vec<String>,
+    after: Vec<String>,
+}
+
+fn lines(keys: impl IntoIterator<Item = KeyChange>) -> Lines {
+    let mut lines = Lines::default();
+    for KeyChange { path, old, new } in keys {
+        if let Some(old) = &old {
+            lines.before.push(format!("{path} = {}", show_beside(old, new.as_ref())));
+        }
+        if let Some(new) = &new {
+            lines.after.push(format!("{path} = {}", show_beside(new, old.as_ref())));
+        }
+    }
+    lines
+}
+
+/// A long list leaves out the items that `other` has too, so that those that differ are in sight.
+fn show_beside(value: &Toml, other: Option<&Toml>) -> String {
+    let Some(items) = value.as_array().filter(|items| items.len() > MAX_ITEMS_SHOWN) else { return value.to_string() };
+    let others: HashSet<_> = other.and_then(Toml::as_array).into_iter().flatten().map(Toml::to_string).collect();
+    let own: Vec<_> = items.iter().map(Toml::to_string).filter(|item| !others.contains(item)).collect();
+    let shares_some = own.len() < items.len();
+    abridged(own.into_iter(), shares_some)
+}
+
+/// Such as `[..., 80, 443]`, where the dots stand for items that stay.
+fn abridged(items: impl ExactSizeIterator<Item = String>, shares_some: bool) -> String {
+    let count = items.len();
+    let mut shown = Vec::from_iter(shares_some.then(|| "...".to_owned()));
+    shown.extend(items.take(MAX_ITEMS_SHOWN));
+    if count > MAX_ITEMS_SHOWN {
+        shown.push(format!("and {} more", count - MAX_ITEMS_SHOWN));
+    }
+    format!("[{}]", shown.join(", "))
 }
 
 /// The fewest rules whose moving explains the new order: those outside a longest rising run of old positions.

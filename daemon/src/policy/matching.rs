@@ -107,7 +107,7 @@ pub struct Match {
 }
 
 impl Match {
-    pub fn key_name(field: Field) -> &'static str {
+    pub const fn key_name(field: Field) -> &'static str {
         match field {
             Field::Src => "src",
             Field::Dst => "dst",

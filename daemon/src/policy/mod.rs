@@ -36,7 +36,9 @@ use self::{
 pub use self::{
     entries::{Entry, EntryId, Group, Plan, Rule, Share, Treatment},
     pattern::NamePattern,
-    read::{Environment, Loaded, Sources, load, parse, parse_interface, parse_number, parse_prefix, read_sources},
+    read::{
+        Environment, Loaded, Sources, load, parse, parse_interface, parse_number, parse_prefix, read_sources, schema,
+    },
 };
 use crate::{
     interface::{Backend, Interface},

@@ -67,8 +67,8 @@ pub fn of<T: PartialEq>(words: &[(&'static str, T)], value: T) -> &'static str {
     words.iter().find(|(_, named)| *named == value).map_or("", |(word, _)| word)
 }
 
-pub fn find<T: Copy>(words: &[(&str, T)], word: &str) -> Option<T> {
-    words.iter().find(|(known, _)| known.eq_ignore_ascii_case(word.trim())).map(|(_, value)| *value)
+pub fn find<T: Clone>(words: &[(&str, T)], word: &str) -> Option<T> {
+    words.iter().find(|(known, _)| known.eq_ignore_ascii_case(word.trim())).map(|(_, value)| value.clone())
 }
 
 pub fn way(word: &str) -> Result<Direction, Problem> {

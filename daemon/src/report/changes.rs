@@ -22,9 +22,6 @@ impl fmt::Display for Change {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         self.kind.serialize(&mut *out)?;
         writeln!(out, " {}", printable(&self.subject))?;
-        if self.before.is_empty() && self.after.is_empty() {
-            writeln!(out, "    in a detail, such as the contents of a list")?;
-        }
         let lines = self.before.iter().map(|line| ('-', line)).chain(self.after.iter().map(|line| ('+', line)));
         lines.into_iter().try_for_each(|(sign, line)| writeln!(out, "  {sign} {}", printable(line)))
     }

@@ -23,7 +23,7 @@ impl Identity {
     }
 
     /// As lines, without its id.
-    pub fn description(&self) -> Vec<String> {
+    fn description(&self) -> Vec<String> {
         let addresses: Vec<_> = self.addresses.iter().map(ToString::to_string).collect();
         let lines = [
             ("plan", Some(self.plan.clone().unwrap_or("none: no longer in the policy".to_owned()))),

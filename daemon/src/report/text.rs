@@ -115,13 +115,6 @@ impl Display for RuleReport {
 }
 
 impl RuleReport {
-    /// The lines of its text, but for its name.
-    pub fn description(&self) -> Vec<String> {
-        let states = [(!self.enabled).then_some("disabled"), self.observe.then_some("observing")];
-        let text = self.to_string();
-        text.lines().skip(1).map(str::trim).chain(states.into_iter().flatten()).map(str::to_owned).collect()
-    }
-
     /// The interfaces that the rule runs on, with their hooks; else those that it names.
     fn places(&self) -> String {
         const MAX_SHOWN: usize = 6;

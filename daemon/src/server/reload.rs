@@ -60,7 +60,7 @@ impl Supervisor {
         let loaded = load_policy(&path)?;
         let mut warnings = loaded.warnings.lines();
         let (files, copy) = Files::new(Origin { path: Some(path) }, loaded);
-        let changes = difference::between(&self.files.policy, &files.policy, &self.snapshot()?.interfaces);
+        let changes = difference::between(&self.files.policy, &files.policy);
         if let Some(problem) = self.files.suspicion_of(&files, &changes).filter(|_| !request.force) {
             if !request.dry_run {
                 return Err(problem.into());

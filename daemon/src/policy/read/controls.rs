@@ -1,27 +1,50 @@
 //! The keys by which a rule or a group follows a controller.
 
-use std::{ops::RangeInclusive, time::Duration};
-
 use super::{
-    limit::read_rate_beside,
+    adaptive::{ADAPTIVE, read_adaptive},
+    ban::{BAN, read_ban},
+    description::{Absent, Key, Keys},
+    groups::PARENT,
+    kinds::{ANY_TEXT, Choice, PERCENTAGE, RATE, Text},
+    limit::check_unit,
+    per::PER,
     value::{Table, Value},
 };
 use crate::{
     policy::{
-        controls::{Adaptive, Ban, Controls, Fallback, Portion, Signal},
+        controls::{Controls, Fallback, Portion},
         limit::{KeyPart, Limit, Marker},
-        names,
-        throttle::{Parts, WHOLE},
     },
     problem::{Problem, closest},
-    units::{parse, print},
 };
 
-pub const CONTROL_KEYS: &[&str] = &["scope", "adaptive", "breaker", "fallback"];
+pub const CONTROL_KEYS: Keys<Controls> = Keys(&[&SCOPE, &ADAPTIVE, &BREAKER, &FALLBACK]);
 
-const DEFAULT_FLOOR: Portion = Portion::Share(WHOLE / 10);
-/// Between the two thresholds the rate stays as it is.
-const DEFAULT_BELOW_SHARE_OF_ABOVE: f64 = 0.85;
+const SCOPE: Key<Controls, bool> = Key {
+    name: "scope",
+    help: "With cluster, all nodes share the rate.",
+    kind: &Choice(&[("node", false), ("cluster", true)]),
+    absent: Absent::Default(false),
+    get: |controls| Some(controls.is_cluster_wide),
+};
+
+const BREAKER: Key<Controls, String> = Key {
+    name: "breaker",
+    help: "The name of a [breaker.NAME].",
+    kind: &ANY_TEXT,
+    absent: Absent::Unset,
+    get: |controls| controls.breaker.as_ref().map(|(name, _)| name.clone()),
+};
+
+pub const FALLBACK: Key<Controls, Fallback> = Key {
+    name: "fallback",
+    help: "While the breaker is open: a percentage, a rate, or reject.",
+    kind: &Text { parse: parse_fallback, print: print_fallback, examples: &["10%", "1mbit", "reject"] },
+    absent: Absent::Unset,
+    get: |controls| controls.breaker.as_ref().map(|(_, fallback)| *fallback),
+};
+
+pub const PORTION: Text<Portion> = Text { parse: parse_portion, print: print_portion, examples: &["10%", "1mbit"] };
 
 /// What the rest of the policy has for these keys to refer to.
 pub struct Declared<'a> {
@@ -29,29 +52,28 @@ pub struct Declared<'a> {
     pub breakers: Vec<&'a str>,
 }
 
-pub fn read_controls(table: &Table, limit: &Limit, declared: &Declared) -> Controls {
-    let is_cluster_wide =
-        table.read("scope", |value| value.choice(&[("node", false), ("cluster", true)])).unwrap_or(false);
+pub fn read_controls(table: &Table, limit: &Limit, declared: &Declared) -> Option<Controls> {
+    let is_cluster_wide = SCOPE.read(table)?;
     if is_cluster_wide {
         reject_what_cannot_span_nodes(table, limit, declared);
     }
-    if !table.has("per") {
-        table.forbid(&["ban"], "needs `per`", r#"add per = "src", or remove it"#);
+    if !table.has(PER.name) {
+        table.forbid(&[BAN.name], "needs `per`", r#"add per = "src", or remove it"#);
     }
-    Controls {
+    Some(Controls {
         is_cluster_wide,
-        adaptive: table.read("adaptive", |value| read_adaptive(value, limit)),
+        adaptive: read_adaptive(table, limit),
         breaker: read_breaker(table, limit, declared),
-        ban: table.read("ban", |value| read_ban(value, limit)),
-    }
+        ban: read_ban(table, limit),
+    })
 }
 
 fn reject_what_cannot_span_nodes(table: &Table, limit: &Limit, declared: &Declared) {
-    let refuse = |reason, fix| table.forbid(&["scope"], reason, fix);
+    let refuse = |reason, fix| table.forbid(&[SCOPE.name], reason, fix);
     if !declared.has_cluster {
         refuse("needs a cluster", r#"add a table [cluster] with redis = "redis://HOST:6379""#);
     }
-    if table.has("parent") {
+    if table.has(PARENT.name) {
         refuse("is for the top of a tree", "put it on the group that has no `parent`");
     }
     let Some(per) = &limit.per else { return };
@@ -63,74 +85,60 @@ fn reject_what_cannot_span_nodes(table: &Table, limit: &Limit, declared: &Declar
     }
 }
 
-fn read_adaptive(value: &Value, limit: &Limit) -> Option<Adaptive> {
-    let table =
-        value.table(r#"a table such as { signal = "cpu", above = "80%" }"#, &["signal", "above", "below", "floor"])?;
-    let signal = table.require("signal", r#"signal = "cpu""#)?.choice(names::SIGNALS)?;
-    let threshold = |value: &Value| value.parsed(if signal == Signal::Load { parse_load } else { parse::percent });
-    let above =
-        threshold(&table.require("above", if signal == Signal::Load { "above = 8" } else { r#"above = "80%""# })?)?;
-    let below = table.read("below", threshold).unwrap_or(DEFAULT_BELOW_SHARE_OF_ABOVE * above);
-    if below >= above {
-        table.forbid(&["below"], "is not under `above`", "lower it, or remove it");
-    }
-    let floor = table.read("floor", |floor| read_portion(floor, limit)).unwrap_or(DEFAULT_FLOOR);
-    Some(Adaptive { signal, above, below, floor })
-}
-
-fn parse_load(text: &str) -> Result<f64, Problem> {
-    let load = text.parse().ok().filter(|load: &f64| load.is_finite() && *load > 0.0);
-    load.ok_or_else(|| {
-        Problem::new(format!("{text:?} is not a load average"), "write a number as `uptime` shows it, such as 7.5")
-    })
-}
-
 fn read_breaker(table: &Table, limit: &Limit, declared: &Declared) -> Option<(String, Fallback)> {
-    let Some(value) = table.get("breaker") else {
-        table.forbid(&["fallback"], "needs a breaker", "add `breaker`, or remove it");
+    if !table.has(BREAKER.name) {
+        table.forbid(&[FALLBACK.name], "needs a breaker", "add `breaker`, or remove it");
         return None;
+    }
+    let name = BREAKER.read_checked(table, |value, name| check_declared(value, name, &declared.breakers))?;
+    table.require(FALLBACK.name, r#"what holds while it is open: fallback = "10%", "1mbit" or "reject""#);
+    let fallback = FALLBACK.read_checked(table, |value, fallback| match fallback {
+        Fallback::Slow(portion) => check_portion(value, portion, limit),
+        Fallback::Reject => Some(()),
+    })?;
+    Some((name, fallback))
+}
+
+fn check_declared(value: &Value, name: &str, breakers: &[&str]) -> Option<()> {
+    if breakers.contains(&name) {
+        return Some(());
+    }
+    let fix = match closest(name, breakers.iter().copied()) {
+        Some(known) => format!("did you mean {known:?}?"),
+        None => format!("add a table [breaker.{name}]"),
     };
-    let name = value.text()?;
-    if !declared.breakers.contains(&name.as_str()) {
-        let similar = closest(&name, declared.breakers.iter().copied());
-        let fix = similar.map_or(format!("add a table [breaker.{name}]"), |known| format!("did you mean {known:?}?"));
-        return value.fail(format!("there is no breaker {name:?}"), fix);
-    }
-    let fallback =
-        table.require("fallback", r#"what holds while it is open: fallback = "10%", "1mbit" or "reject""#)?;
-    let rejects = fallback.text()?.eq_ignore_ascii_case("reject");
-    Some((name, if rejects { Fallback::Reject } else { Fallback::Slow(read_portion(&fallback, limit)?) }))
+    value.fail(format!("there is no breaker {name:?}"), fix)
 }
 
-fn read_portion(value: &Value, limit: &Limit) -> Option<Portion> {
-    match value.text()?.ends_with('%') {
-        true => read_share(value).map(Portion::Share),
-        false => read_rate_beside(value, Some(limit.cir)).map(Portion::Rate),
+pub fn check_portion(value: &Value, portion: &Portion, limit: &Limit) -> Option<()> {
+    match portion {
+        Portion::Share(_) => Some(()),
+        Portion::Rate(rate) => check_unit(value, rate.unit, Some(limit.cir)),
     }
 }
 
-pub fn read_share(value: &Value) -> Option<Parts> {
-    value.parsed(parse::percent).map(|percent| (percent / 100.0 * WHOLE as f64).round() as Parts)
-}
-
-fn read_ban(value: &Value, limit: &Limit) -> Option<Ban> {
-    let table = value.table(r#"a table such as { after = "10s", for = "15m" }"#, &["above", "after", "for"])?;
-    let time = |key, example, most_s| {
-        read_time(&table.require(key, example)?, Duration::from_secs(1)..=Duration::from_secs(most_s))
-    };
-    let (after, lasts) = (time("after", r#"after = "10s""#, 86_400), time("for", r#"for = "15m""#, 365 * 86_400));
-    let above = table.read("above", |above| read_rate_beside(above, Some(limit.cir)));
-    if above.is_some_and(|above| above.tokens_per_s < limit.cir.tokens_per_s) {
-        table.forbid(&["above"], "is under `cir`, so it would ban keys that conform", "raise it, or remove it");
+fn parse_portion(text: &str) -> Result<Portion, Problem> {
+    if text.ends_with('%') {
+        (PERCENTAGE.parse)(text).map(Portion::Share)
+    } else {
+        (RATE.parse)(text).map(Portion::Rate)
     }
-    Some(Ban { above, after: after?, lasts: lasts? })
 }
 
-pub fn read_time(value: &Value, range: RangeInclusive<Duration>) -> Option<Duration> {
-    let time =
-        value.parsed(|text| parse::time_ns(text).map(Duration::from_nanos).or_else(|_| parse::duration(text)))?;
-    let [least, most] = [range.start(), range.end()].map(|time| print::time(time.as_nanos() as u64));
-    Some(time).filter(|time| range.contains(time)).or_else(|| {
-        value.fail(format!("`{}` is out of range", value.key), format!("write a time from {least} to {most}"))
-    })
+fn print_portion(portion: &Portion) -> String {
+    match portion {
+        Portion::Share(share) => (PERCENTAGE.print)(share),
+        Portion::Rate(rate) => (RATE.print)(rate),
+    }
+}
+
+fn parse_fallback(text: &str) -> Result<Fallback, Problem> {
+    if text.eq_ignore_ascii_case("reject") { Ok(Fallback::Reject) } else { parse_portion(text).map(Fallback::Slow) }
+}
+
+fn print_fallback(fallback: &Fallback) -> String {
+    match fallback {
+        Fallback::Slow(portion) => print_portion(portion),
+        Fallback::Reject => "reject".to_owned(),
+    }
 }

@@ -3,10 +3,14 @@
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use serde_json::json;
 use sluis_core::{maps::roots::MAX_RULES, packet::field::Field};
+use toml::Value as Toml;
 
 use super::{
-    limit::read_rate_beside,
+    description::CustomKey,
+    kinds::{Kind, RATE},
+    limit::check_unit,
     lists::parse_prefix,
     matching::parse_number,
     value::{Table, Value},
@@ -24,6 +28,14 @@ use crate::{
     units::scale,
 };
 
+pub const KEYS: CustomKey<Rule> = CustomKey {
+    name: "keys",
+    help: "Keys with a rate of their own.",
+    required: None,
+    schema: || json!({"type": "object", "additionalProperties": RATE.schema()}),
+    show: show_entry,
+};
+
 /// Some of a rule's keys.
 struct Named {
     label: String,
@@ -34,9 +46,9 @@ struct Named {
 
 /// The narrowest first.
 pub fn read_keys(table: &Table, rule: &Rule) -> Option<Vec<Rule>> {
-    let keys = table.get("keys")?.open_table(r#"a table such as { "192.0.2.7" = "50mbit" }"#)?;
+    let keys = KEYS.value(table)?.open_table(r#"a table such as { "192.0.2.7" = "50mbit" }"#)?;
     let limit = rule.limit()?;
-    let refuse = |reason, fix| table.forbid(&["keys"], reason, fix);
+    let refuse = |reason, fix| table.forbid(&[KEYS.name], reason, fix);
     let Some((per, field)) = limit.per.as_ref().and_then(|per| Some((per, named_field(per)?))) else {
         refuse(
             "needs `per` to be one of src, dst, vlan, inner-vlan or mark",
@@ -88,6 +100,12 @@ pub fn read_keys(table: &Table, rule: &Rule) -> Option<Vec<Rule>> {
     Some(rules.into_iter().map(|(_, rule)| rule).collect())
 }
 
+/// The entry of `keys` that `rule` was made from, if it was.
+fn show_entry(rule: &Rule) -> Option<Toml> {
+    let label = rule.name.strip_prefix(rule.key_of.as_ref()?)?.strip_prefix('/')?;
+    Some(Toml::Table(toml::Table::from_iter([(label.to_owned(), RATE.show(&rule.limit()?.cir))])))
+}
+
 fn named_field(per: &Per) -> Option<Field> {
     Some(match per.parts[..] {
         [KeyPart::Src] => Field::Src,
@@ -101,7 +119,9 @@ fn named_field(per: &Per) -> Option<Field> {
 
 /// Its other rates and its bursts keep their proportion to CIR.
 fn own_limit(value: &Value, limit: &Limit) -> Option<Limit> {
-    let (cir, mut own) = (read_rate_beside(value, Some(limit.cir))?, limit.clone());
+    let cir = RATE.read(value)?;
+    check_unit(value, cir.unit, Some(limit.cir))?;
+    let mut own = limit.clone();
     own.scale(scale(cir.tokens_per_s, WHOLE, limit.cir.tokens_per_s), STANDARD_FRAME_BYTES);
     Some(Limit { cir, ..own })
 }

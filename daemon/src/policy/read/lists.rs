@@ -3,10 +3,17 @@
 use std::{collections::HashMap, net::IpAddr, path::Path, sync::Arc};
 
 use ipnet::IpNet;
+use serde_json::{Value as Json, json};
+use toml::Value as Toml;
 
-use super::{files::MAX_LIST_BYTES, value::Value};
+use super::{
+    description::{CustomKey, Keys},
+    files::MAX_LIST_BYTES,
+    kinds::{ANY_TEXT, Kind, one_or_list, one_or_more},
+    value::Value,
+};
 use crate::{
-    policy::matching::{AddressSet, address_value},
+    policy::matching::{AddressSet, address_value, value_address},
     problem::{Problem, closest},
 };
 
@@ -14,13 +21,33 @@ pub const MAX_LIST_ENTRIES: usize = 1 << 20;
 
 pub type Lists = HashMap<String, Arc<AddressSet>>;
 
+pub const LIST_KEYS: Keys<AddressSet> = Keys(&[&ADDRESSES, &FILE]);
+
+pub const ADDRESSES: CustomKey<AddressSet> = CustomKey {
+    name: "addresses",
+    help: "Addresses, prefixes or ranges.",
+    required: None,
+    schema: || json!({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}),
+    // There may be a million, so the difference picks those that come and go.
+    show: |_| None,
+};
+
+const FILE: CustomKey<AddressSet> = CustomKey {
+    name: "file",
+    help: "A file of addresses, prefixes or ranges, relative to the policy file.",
+    required: None,
+    schema: || ANY_TEXT.schema(),
+    // What it holds counts among `addresses`.
+    show: |_| None,
+};
+
 /// `folder` is where a relative `file` is looked for.
 pub fn read_list(list: &Value, folder: &Path) -> AddressSet {
     let mut ranges = Vec::new();
-    if let Some(table) = list.table("[list.NAME] with `addresses` or `file`", &["addresses", "file"]) {
-        let addresses = table.get("addresses").map(|addresses| addresses.items()).unwrap_or_default();
+    if let Some(table) = LIST_KEYS.open(list, "[list.NAME] with `addresses` or `file`") {
+        let addresses = ADDRESSES.value(&table).map(|addresses| addresses.items()).unwrap_or_default();
         ranges.extend(addresses.iter().filter_map(|address| address.parsed(parse_addresses)));
-        if let Some(file) = table.get("file") {
+        if let Some(file) = FILE.value(&table) {
             read_list_file(&file, folder, &mut ranges);
         }
         if table.entries.is_empty() {
@@ -86,6 +113,34 @@ pub fn read_addresses(value: &Value, lists: &Lists) -> Option<Vec<Arc<AddressSet
     Some(sets)
 }
 
+pub fn addresses_schema() -> Json {
+    let mut schema = one_or_more(ANY_TEXT.schema());
+    schema["description"] = json!("Addresses, prefixes, ranges, or @list.");
+    schema
+}
+
+pub fn show_addresses(sets: &[Arc<AddressSet>]) -> Toml {
+    let mut items = Vec::new();
+    for set in sets {
+        match &set.list_name {
+            Some(name) => items.push(Toml::String(format!("@{name}"))),
+            None => items.extend(set.ranges.iter().flat_map(|ranges| ranges.as_slice()).map(show_range)),
+        }
+    }
+    one_or_list(items)
+}
+
+/// As an address or a prefix, if it is one.
+pub fn show_range(&(first, last): &(u128, u128)) -> Toml {
+    let first = value_address(first);
+    let last = value_address(last);
+    Toml::String(match as_prefix(first, last) {
+        _ if first == last => first.to_string(),
+        Some(prefix) => prefix.to_string(),
+        None => format!("{first}-{last}"),
+    })
+}
+
 fn unknown_list(name: &str, lists: &Lists) -> Problem {
     let fix = match closest(name, lists.keys().map(String::as_str)) {
         Some(known) => format!("did you mean \"@{known}\"?"),
@@ -128,7 +183,11 @@ pub fn parse_prefix(text: &str) -> Result<IpNet, Problem> {
         )
     };
     let (first, last) = parse_addresses(text).map_err(|_| refusal())?;
+    as_prefix(first, last).ok_or_else(refusal)
+}
+
+fn as_prefix(first: IpAddr, last: IpAddr) -> Option<IpNet> {
     let host_bits = (address_value(first) ^ address_value(last)).count_ones() as u8;
-    let prefix = IpNet::new(first, IpNet::from(first).max_prefix_len() - host_bits).ok();
-    prefix.filter(|prefix| (prefix.network(), prefix.broadcast()) == (first, last)).ok_or_else(refusal)
+    let prefix = IpNet::new(first, IpNet::from(first).max_prefix_len().checked_sub(host_bits)?).ok()?;
+    (prefix.network() == first && prefix.broadcast() == last).then_some(prefix)
 }

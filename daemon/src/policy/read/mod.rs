@@ -1,43 +1,54 @@
 //! From files to a [`Policy`], or to all that is wrong with them.
 
-mod breakers;
-mod cluster;
+mod actions;
+mod adaptive;
+mod ban;
+pub(super) mod breakers;
+pub(super) mod cluster;
 mod controls;
+pub(super) mod description;
 mod files;
-mod groups;
+pub(super) mod groups;
+pub(super) mod interfaces;
 mod keys;
+pub(super) mod kinds;
 mod limit;
-mod lists;
+pub(super) mod lists;
 mod matching;
-mod plans;
-mod rule;
-mod subscribers;
+pub(super) mod metrics;
+mod per;
+pub(super) mod plans;
+pub(super) mod rule;
+pub(super) mod sections;
+pub(super) mod subscribers;
 mod value;
 
-use std::{cell::RefCell, collections::HashMap, net::SocketAddr, path::Path, sync::Arc};
+use std::{cell::RefCell, collections::HashMap, path::Path, sync::Arc};
 
 use sluis_core::{maps::roots::MAX_RULES, packet::Direction};
 use toml::{Spanned, de::DeTable};
 
 use self::{
     controls::Declared,
+    description::Keys,
     files::NamedFiles,
     lists::Lists,
+    sections::{BREAKER, CLUSTER, GROUP, INTERFACE, LIST, METRICS, PLAN, RULE, SECTIONS, SUBSCRIBERS},
     value::{Context, Table},
 };
 pub use self::{
     files::{Environment, Sources},
+    interfaces::parse_interface,
     lists::parse_prefix,
     matching::parse_number,
-    rule::parse_interface,
+    sections::schema,
 };
 use super::{
-    GroupId, InterfaceOptions, NamePattern, Policy, Rule,
+    GroupId, Policy, Rule,
     diagnostics::{Diagnostics, Place, Source},
     entries::Group,
     hierarchy::duplex_groups,
     lint::{self, RulePlaces},
-    names,
 };
 use crate::problem::Problem;
 
@@ -83,14 +94,12 @@ pub fn read_sources(environment: &dyn Environment, Sources { toml, named }: Sour
     let documents: Vec<_> = contexts.iter().map(parse_toml).collect();
     let roots: Vec<_> =
         contexts.iter().zip(&documents).map(|(context, entries)| Table { context, entries, span: 0..0 }).collect();
+    let sections: Vec<_> = SECTIONS.iter().map(|section| section.name).collect();
     for root in &roots {
-        root.reject_unknown_keys(
-            &["rule", "group", "plan", "subscribers", "list", "interface", "metrics", "breaker", "cluster"],
-            |value| {
-                (!value.toml.is_table() && !value.toml.is_array())
-                    .then(|| "put a line [[rule]] above a rule's keys".to_owned())
-            },
-        );
+        root.reject_unknown_keys(&sections, |value| {
+            (!value.toml.is_table() && !value.toml.is_array())
+                .then(|| "put a line [[rule]] above a rule's keys".to_owned())
+        });
     }
     let (policy, places) = read_policy(&roots);
 
@@ -109,35 +118,34 @@ pub fn read_sources(environment: &dyn Environment, Sources { toml, named }: Sour
 /// With the places of its entries.
 fn read_policy(roots: &[Table]) -> (Policy, Vec<RulePlaces>) {
     let (lists, mut names) = (read_lists(roots), HashMap::new());
-    let (breakers, cluster) = (named_tables(roots, "breaker"), single_table(roots, "cluster", cluster::CLUSTER_KEYS));
+    let (breakers, cluster) =
+        (named_tables(roots, BREAKER.name), single_table(roots, CLUSTER.name, &cluster::CLUSTER_KEYS));
     let declared =
         Declared { has_cluster: cluster.is_some(), breakers: breakers.iter().map(|table| table.key).collect() };
     let (breakers, cluster) = (breakers::read_breakers(&breakers), cluster.as_ref().and_then(cluster::read_cluster));
     let (rules, mut places): (Vec<_>, Vec<_>) = read_named(
         roots,
-        "rule",
+        RULE.name,
         &mut names,
         |rule: &Rule| rule.key_of.as_ref().map(|_| &rule.name),
         |table| rule::read_rule(table, &lists, &declared),
     );
     let (groups, group_places) =
-        read_named(roots, "group", &mut names, |_| None, |table| Some(vec![groups::read_group(table, &declared)?]));
-    let plan_tables = named_tables(roots, "plan");
+        read_named(roots, GROUP.name, &mut names, |_| None, |table| Some(vec![groups::read_group(table, &declared)?]));
+    let plan_tables = named_tables(roots, PLAN.name);
     let plans = plan_tables.iter().map(plans::read_plan).collect();
     places.extend(plan_tables.iter().flat_map(|plan| {
         vec![RulePlaces { name: plan.context.place(plan.key_span.clone()), bc: None, parent: None }; 2]
     }));
     places.extend(group_places);
 
-    let (interfaces, metrics) = (read_interfaces(roots), read_metrics(roots));
+    let interfaces = named_tables(roots, INTERFACE.name).iter().filter_map(interfaces::read_interface).collect();
+    let metrics = single_table(roots, METRICS.name, &metrics::METRICS_KEYS).as_ref().and_then(metrics::read_metrics);
     let mut policy = Policy { rules, plans, groups, interfaces, metrics, breakers, cluster, ..Policy::default() };
-    if let Some(table) = single_table(roots, "subscribers", &["file", "interface"]) {
-        let interfaces =
-            table.require("interface", r#"the one that faces the subscribers, such as interface = "eth1""#);
-        let interfaces =
-            interfaces.and_then(|value| value.each(|item| item.parsed(parse_interface))).unwrap_or_default();
+    if let Some(table) = single_table(roots, SUBSCRIBERS.name, &subscribers::SUBSCRIBERS_KEYS) {
+        let interfaces = subscribers::INTERFACE.read(&table).unwrap_or_default();
         policy.plans.iter_mut().for_each(|plan| plan.interfaces = interfaces.clone());
-        let file = table.require("file", r#"file = "subscribers.csv""#);
+        let file = subscribers::FILE.value(&table);
         let subscribers =
             file.and_then(|file| subscribers::read_subscribers(&file, folder_of(&file), &policy.plans, &policy.groups));
         policy.subscribers = Arc::new(subscribers.unwrap_or_default());
@@ -209,46 +217,18 @@ fn named_tables<'a>(roots: &[Table<'a>], section: &str) -> Vec<value::Value<'a>>
 }
 
 /// The table `[section]`, which may stand in one file only.
-fn single_table<'a>(roots: &[Table<'a>], section: &str, known_keys: &[&str]) -> Option<Table<'a>> {
+fn single_table<'a, Model>(roots: &[Table<'a>], section: &str, keys: &Keys<Model>) -> Option<Table<'a>> {
     let mut values = roots.iter().filter_map(|root| root.get(section));
     let first = values.next()?;
     for other in values {
         other.reject_key(format!("[{section}] also stands at {}", first.place()), "keep one of the two");
     }
-    first.table(&format!("a table [{section}]"), known_keys)
-}
-
-fn read_metrics(roots: &[Table]) -> Option<SocketAddr> {
-    let listen = single_table(roots, "metrics", &["listen"])?.require("listen", r#"listen = "127.0.0.1:9641""#)?;
-    listen.parsed(|text| {
-        text.parse().ok().filter(|address: &SocketAddr| address.port() != 0).ok_or_else(|| {
-            let fix = r#"write "127.0.0.1:9641", or "[::]:9641" for every address"#;
-            Problem::new(format!("{text:?} is not an IP address with a port"), fix)
-        })
-    })
+    keys.open(&first, &format!("a table [{section}]"))
 }
 
 fn read_lists(roots: &[Table]) -> Lists {
     let read = |list: value::Value| (list.key.to_owned(), Arc::new(lists::read_list(&list, folder_of(&list))));
-    named_tables(roots, "list").into_iter().map(read).collect()
-}
-
-fn read_interfaces(roots: &[Table]) -> Vec<(NamePattern, InterfaceOptions)> {
-    let read = |value: value::Value| {
-        let table = value.open_table(r#"a table such as [interface.eth0]"#)?;
-        table.reject_unknown_keys(&["hook", "shaper", "replace-qdisc"], |inner| {
-            inner
-                .toml
-                .is_table()
-                .then(|| format!(r#"put a name with a dot in quotes: [interface."{}.{}"]"#, value.key, inner.key))
-        });
-        let ingress_hook = table.read("hook", |hook| hook.choice(names::HOOKS)).unwrap_or_default();
-        let shaper = table.read("shaper", |shaper| shaper.choice(names::SHAPERS)).flatten();
-        let replace_qdisc = table.read("replace-qdisc", value::Value::boolean).unwrap_or(false);
-        let pattern = parse_interface(value.key).map_err(|Problem { cause, fix }| value.reject_key(cause, fix)).ok()?;
-        Some((pattern, InterfaceOptions { ingress_hook, shaper, replace_qdisc }))
-    };
-    named_tables(roots, "interface").into_iter().filter_map(read).collect()
+    named_tables(roots, LIST.name).into_iter().map(read).collect()
 }
 
 /// The tables `[[section]]` of all files. `seen` holds the names that are taken.
@@ -268,12 +248,12 @@ fn read_named<T>(
     let read_one = |value: value::Value| {
         let table = value.open_table(&format!("[[{section}]] above each {section}'s keys"))?;
         let entries = read(&table);
-        let name = table.get("name")?;
+        let name = table.get(rule::NAME.name)?;
         if let Some(first) = name.toml.as_str().and_then(|text| seen.insert(text.trim().to_owned(), name.place())) {
             return name
                 .fail(format!("the table at {first} has this name too"), "give each rule and group a name of its own");
         }
-        let [bc, parent] = ["bc", "parent"].map(|key| table.get(key).map(|value| value.place()));
+        let [bc, parent] = [limit::BC.name, groups::PARENT.name].map(|key| table.get(key).map(|value| value.place()));
         let (entries, places) = (entries?, RulePlaces { name: name.place(), bc, parent });
         for key in entries.iter().filter_map(name_as_key) {
             if let Some(first) = seen.insert(key.clone(), name.place()) {

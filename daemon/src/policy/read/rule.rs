@@ -1,12 +1,19 @@
 //! One `[[rule]]`.
 
+use sluis_core::packet::Direction;
+
 use super::{
+    ban::BAN,
     controls::{CONTROL_KEYS, Declared, read_controls},
+    description::{Absent, Include, Key, Keys},
     groups::{SHARE_KEYS, read_share},
-    keys::read_keys,
+    interfaces::INTERFACE_NAMES,
+    keys::{KEYS, read_keys},
+    kinds::{Boolean, Choice, Text},
     limit::{LIMIT_KEYS, bc_for_interval, read_limit},
     lists::Lists,
-    matching::{MATCH_KEYS, read_match},
+    matching::{MATCH, read_match},
+    per::PER_KEYS,
     value::{Table, Value},
 };
 use crate::{
@@ -14,55 +21,104 @@ use crate::{
     problem::Problem,
 };
 
-const RULE_KEYS: &[&str] = &["name", "interface", "direction", "match", "action", "observe", "enabled"];
-const HOT_KEY_KEYS: &[&str] = &["keys", "ban"];
 const MAX_NAME_CHARACTERS: usize = 128;
-/// Of an altname, which may be longer than a name.
-const MAX_INTERFACE_NAME_BYTES: usize = 127;
+
+pub const NAME_TEXT: Text<String> = Text { parse: parse_name, print: String::clone, examples: &[] };
+
+pub const RULE_KEYS: Keys<Rule> = Keys(&[
+    &NAME,
+    &INTERFACE,
+    &DIRECTION,
+    &MATCH,
+    &ACTION,
+    &OBSERVE,
+    &ENABLED,
+    &Include { keys: RATE_KEYS, get: |rule| Some(rule) },
+]);
+
+/// Those that have no meaning beside `action`.
+const RATE_KEYS: Keys<Rule> = Keys(&[
+    &Include { keys: LIMIT_KEYS, get: Rule::limit },
+    &Include { keys: PER_KEYS, get: |rule: &Rule| rule.limit()?.per.as_ref() },
+    &Include { keys: SHARE_KEYS, get: |rule: &Rule| Some(&rule.share) },
+    &Include { keys: CONTROL_KEYS, get: |rule: &Rule| Some(&rule.controls) },
+    &KEYS,
+    &BAN,
+]);
+
+pub const NAME: Key<Rule, String> = Key {
+    name: "name",
+    help: "Unique. Buckets and counters follow it across reloads.",
+    kind: &NAME_TEXT,
+    absent: Absent::Required(r#"name = "web""#),
+    // Under another name it is another rule.
+    get: |_| None,
+};
+
+const INTERFACE: Key<Rule, Vec<NamePattern>> = Key {
+    name: "interface",
+    help: "A name, a glob, or a list of them.",
+    kind: &INTERFACE_NAMES,
+    absent: Absent::Required(r#"interface = "eth0""#),
+    get: |rule| Some(rule.interfaces.clone()),
+};
+
+const DIRECTION: Key<Rule, Direction> = Key {
+    name: "direction",
+    help: "As the interface sees it.",
+    kind: &Choice(names::DIRECTIONS),
+    absent: Absent::Required(r#"direction = "ingress" or "egress""#),
+    get: |rule| Some(rule.direction),
+};
+
+const ACTION: Key<Rule, Treatment> = Key {
+    name: "action",
+    help: "In place of a rate.",
+    kind: &Choice(&[("pass", Treatment::Allow), ("drop", Treatment::Deny)]),
+    absent: Absent::Unset,
+    get: |rule| rule.limit().is_none().then(|| rule.treatment.clone()),
+};
+
+pub const OBSERVE: Key<Rule, bool> = Key {
+    name: "observe",
+    help: "Count what would happen, and change nothing.",
+    kind: &Boolean,
+    absent: Absent::Default(false),
+    get: |rule| Some(rule.observe),
+};
+
+const ENABLED: Key<Rule, bool> = Key {
+    name: "enabled",
+    help: "A rule that is not enabled takes no packet.",
+    kind: &Boolean,
+    absent: Absent::Default(true),
+    get: |rule| Some(rule.enabled),
+};
 
 /// The rule comes last, after those for its `keys`.
 pub fn read_rule(table: &Table, lists: &Lists, declared: &Declared) -> Option<Vec<Rule>> {
     let errors_before = table.context.errors.borrow().count();
-    table.reject_unknown_keys(&[RULE_KEYS, LIMIT_KEYS, SHARE_KEYS, CONTROL_KEYS, HOT_KEY_KEYS].concat(), |value| {
-        match value.key {
-            "tc" => Some(bc_for_interval(table, value)),
-            "rate" => Some("the rate is called `cir`".to_owned()),
-            "burst" => Some("the burst is called `bc`".to_owned()),
-            key if MATCH_KEYS.contains(&key) => Some(format!("it belongs in `match`: match = {{ {key} = ... }}")),
-            _ => None,
-        }
-    });
-    let name = table.require("name", r#"name = "web""#).and_then(|value| value.parsed(parse_name));
-    let interfaces = table.require("interface", r#"interface = "eth0""#);
-    let interfaces = interfaces.and_then(|value| value.each(|item| item.parsed(parse_interface)));
-    let direction = table.require("direction", r#"direction = "ingress" or "egress""#);
-    let direction = direction.and_then(|value| value.choice(names::DIRECTIONS));
-    let matcher = table.read("match", |value| read_match(value, lists)).unwrap_or_default();
-    let treatment = match table.get("action") {
-        Some(action) => {
-            table.forbid(
-                &[LIMIT_KEYS, SHARE_KEYS, CONTROL_KEYS, HOT_KEY_KEYS].concat(),
-                "has no meaning beside `action`",
-                "keep the rate or the `action`",
-            );
-            action
-                .choice(&[("pass", true), ("drop", false)])
-                .map(|passes| if passes { Treatment::Allow } else { Treatment::Deny })
-        }
-        None => read_limit(table).map(Treatment::Limit),
+    table.reject_unknown_keys(&RULE_KEYS.names(), |value| fix_for_unknown_key(table, value));
+    let name = NAME.read(table);
+    let interfaces = INTERFACE.read(table);
+    let direction = DIRECTION.read(table);
+    let matcher = read_match(table, lists).unwrap_or_default();
+    let treatment = if table.has(ACTION.name) {
+        table.forbid(&RATE_KEYS.names(), "has no meaning beside `action`", "keep the rate or the `action`");
+        ACTION.read(table)
+    } else {
+        read_limit(table).map(Treatment::Limit)
     };
     let (share, controls) = match &treatment {
-        Some(Treatment::Limit(limit)) => (read_share(table, Some(limit)), read_controls(table, limit, declared)),
+        Some(Treatment::Limit(limit)) => (read_share(table, Some(limit))?, read_controls(table, limit, declared)?),
         _ => Default::default(),
     };
-    let observe = table.read("observe", Value::boolean).unwrap_or(false);
-    let enabled = table.read("enabled", Value::boolean).unwrap_or(true);
-
     let rule = Rule {
+        observe: OBSERVE.read(table)?,
+        enabled: ENABLED.read(table)?,
+        // What may be missing comes last, so that it hides no other error.
         interfaces: interfaces?,
         matcher,
-        observe,
-        enabled,
         share,
         controls,
         ..Rule::new(name?, direction?, treatment?)
@@ -73,25 +129,21 @@ pub fn read_rule(table: &Table, lists: &Lists, declared: &Declared) -> Option<Ve
     (table.context.errors.borrow().count() == errors_before).then_some(rules)
 }
 
+/// For the keys that people expect to exist.
+fn fix_for_unknown_key(table: &Table, value: &Value) -> Option<String> {
+    match value.key {
+        "tc" => Some(bc_for_interval(table, value)),
+        "rate" => Some("the rate is called `cir`".to_owned()),
+        "burst" => Some("the burst is called `bc`".to_owned()),
+        key if MATCH.keys.names().contains(&key) => Some(format!("it belongs in `match`: match = {{ {key} = ... }}")),
+        _ => None,
+    }
+}
+
 pub fn parse_name(text: &str) -> Result<String, Problem> {
     if !(1..=MAX_NAME_CHARACTERS).contains(&text.chars().count()) || text.contains(char::is_control) {
         let fix = format!("write 1 to {MAX_NAME_CHARACTERS} characters, none of them a control character");
         return Err(Problem::new(format!("{text:?} cannot be a name"), fix));
     }
     Ok(text.to_owned())
-}
-
-pub fn parse_interface(text: &str) -> Result<NamePattern, Problem> {
-    let refuse = |fix: &str| Problem::new(format!("{text:?} cannot name an interface"), fix);
-    let pattern = NamePattern::new(text).map_err(|error| refuse(&format!("mend the glob: {}", error.kind())))?;
-    if text.is_empty() || text.contains(|c: char| c.is_whitespace() || c.is_control() || "/:@".contains(c)) {
-        return Err(refuse(r#"write the name as `ip link` shows it, up to any @, or a list such as ["eth0", "eth1"]"#));
-    }
-    if !pattern.is_glob() && text.contains(',') {
-        return Err(refuse(r#"write several as a list, such as ["eth0", "eth1"]"#));
-    }
-    if !pattern.is_glob() && text.len() > MAX_INTERFACE_NAME_BYTES {
-        return Err(refuse(&format!("Linux allows {MAX_INTERFACE_NAME_BYTES} bytes")));
-    }
-    Ok(pattern)
 }

@@ -1,4 +1,4 @@
-//! The CSV file of `[subscribers]`, as spreadsheets and billing systems save it.
+//! `[subscribers]`, and its CSV file as spreadsheets and billing systems save it.
 
 use std::{collections::HashMap, ops::Range, path::Path};
 
@@ -8,19 +8,42 @@ use sluis_core::{maps::subscriber::MAX_ID_BYTES, meter::Unit};
 use smallvec::SmallVec;
 
 use super::{
+    description::{Absent, CustomKey, Key, Keys},
     files::MAX_SUBSCRIBERS_BYTES,
+    interfaces::INTERFACE_NAMES,
+    kinds::{ANY_TEXT, Kind},
     lists::parse_prefix,
     value::{Context, Value},
 };
 use crate::{
     policy::{
-        GroupId, PlanId,
+        GroupId, NamePattern, PlanId,
         diagnostics::MAX_SHOWN,
         entries::{Entry, Group, Plan},
         matching::address_value,
         subscribers::{MAX_PREFIXES, MAX_SUBSCRIBERS, Subscriber, Subscribers},
     },
     problem::{Problem, closest},
+};
+
+/// Each plan holds what these say.
+pub const SUBSCRIBERS_KEYS: Keys<Plan> = Keys(&[&FILE, &INTERFACE]);
+
+pub const FILE: CustomKey<Plan> = CustomKey {
+    name: "file",
+    help: "A CSV file with the columns id, plan, addresses and perhaps group.",
+    required: Some(r#"file = "subscribers.csv""#),
+    schema: || ANY_TEXT.schema(),
+    // Its rows are compared one by one.
+    show: |_| None,
+};
+
+pub const INTERFACE: Key<Plan, Vec<NamePattern>> = Key {
+    name: "interface",
+    help: "The one that faces the subscribers.",
+    kind: &INTERFACE_NAMES,
+    absent: Absent::Required(r#"the one that faces the subscribers, such as interface = "eth1""#),
+    get: |plan| (!plan.interfaces.is_empty()).then(|| plan.interfaces.clone()),
 };
 
 /// How far down the header may stand, under titles and blank rows.

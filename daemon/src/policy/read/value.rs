@@ -1,21 +1,13 @@
 //! Typed access to parsed TOML. A bad value is reported and yields `None`, and reading goes on, so
 //! that one run shows every error.
 
-use std::{
-    cell::RefCell,
-    ops::{Range, RangeInclusive},
-    path::Path,
-    sync::Arc,
-};
+use std::{cell::RefCell, ops::Range, path::Path, sync::Arc};
 
 use toml::de::{DeTable, DeValue};
 
 use super::files::NamedFiles;
 use crate::{
-    policy::{
-        diagnostics::{Diagnostics, Place, Source},
-        names,
-    },
+    policy::diagnostics::{Diagnostics, Place, Source},
     problem::{Problem, closest},
 };
 
@@ -77,7 +69,7 @@ impl<'a> Value<'a> {
         self.context.report(self.key_span.clone(), Problem::new(cause, fix));
     }
 
-    fn fail_type<T>(&self, expected: &str) -> Option<T> {
+    pub fn fail_type<T>(&self, expected: &str) -> Option<T> {
         self.fail(format!("`{}` cannot be of type {}", self.key, self.toml.type_str()), format!("write {expected}"))
     }
 
@@ -98,25 +90,9 @@ impl<'a> Value<'a> {
         parse(&self.text()?).map_or_else(|Problem { cause, fix }| self.fail(cause, fix), Some)
     }
 
-    pub fn boolean(&self) -> Option<bool> {
-        self.toml.as_bool().or_else(|| self.fail_type("true or false, without quotes"))
-    }
-
-    pub fn integer<T: TryFrom<i64>>(&self, range: RangeInclusive<i64>) -> Option<T> {
-        let text = self.text()?;
-        let number = parse_integer(&text).filter(|number| range.contains(number));
-        number.and_then(|number| T::try_from(number).ok()).or_else(|| {
-            let fix = format!("write a whole number from {} to {}", range.start(), range.end());
-            self.fail(format!("`{}` cannot be {text}", self.key), fix)
-        })
-    }
-
-    pub fn choice<T: Copy>(&self, words: &[(&str, T)]) -> Option<T> {
-        let text = self.text()?;
-        names::find(words, &text).or_else(|| {
-            let words: Vec<_> = words.iter().map(|(word, _)| format!("{word:?}")).collect();
-            self.fail(format!("`{}` cannot be {text:?}", self.key), format!("write one of {}", words.join(", ")))
-        })
+    /// For a key that is itself a value, such as the name in `[plan.NAME]`.
+    pub fn parsed_key<T>(&self, parse: impl FnOnce(&str) -> Result<T, Problem>) -> Option<T> {
+        parse(self.key).map_err(|Problem { cause, fix }| self.reject_key(cause, fix)).ok()
     }
 
     /// The items of a list, or the value itself.
@@ -138,14 +114,10 @@ impl<'a> Value<'a> {
         results.into_iter().collect()
     }
 
-    /// A table with keys of the user's choosing.
+    /// Its keys are not checked.
     pub fn open_table(&self, example: &str) -> Option<Table<'a>> {
         let entries = self.toml.as_table().or_else(|| self.fail_type(example))?;
         Some(Table { context: self.context, entries, span: self.span.clone() })
-    }
-
-    pub fn table(&self, example: &str, known_keys: &[&str]) -> Option<Table<'a>> {
-        self.open_table(example).inspect(|table| table.reject_unknown_keys(known_keys, |_| None))
     }
 }
 
@@ -178,11 +150,6 @@ impl<'a> Table<'a> {
 
     pub fn has(&self, key: &str) -> bool {
         self.entries.contains_key(key)
-    }
-
-    /// `None` if the key is missing or its value bad.
-    pub fn read<T>(&self, key: &str, read: impl FnOnce(&Value<'a>) -> Option<T>) -> Option<T> {
-        read(&self.get(key)?)
     }
 
     pub fn require(&self, key: &str, example: &str) -> Option<Value<'a>> {

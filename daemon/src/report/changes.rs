@@ -70,7 +70,7 @@ impl fmt::Display for Override {
 }
 
 /// Splits the overrides that get a line each from a summary of the others, if there are any.
-pub fn summarised<'o, T>(all: &'o [T], setting: impl Fn(&T) -> &Setting) -> (Vec<&'o T>, Option<String>) {
+pub fn summarised<T>(all: &[T], setting: impl Fn(&T) -> &Setting) -> (Vec<&T>, Option<String>) {
     let blocks = all.iter().filter(|one| matches!(setting(one), Setting::Block { .. })).count();
     let allows = all.iter().filter(|one| matches!(setting(one), Setting::Allow { .. })).count();
     if blocks + allows <= MAX_LISTED_ADDRESSES {

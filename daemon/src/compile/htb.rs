@@ -19,7 +19,10 @@ use super::{
 };
 use crate::{
     interface::{ETHERNET_HEADER_BYTES, Interface, STANDARD_FRAME_BYTES},
-    policy::{Entry, Policy, hierarchy::Hierarchy},
+    policy::{
+        Entry, Policy,
+        hierarchy::{Hierarchy, Node},
+    },
     sys::qdiscs::HtbClass,
     units::Rate,
 };
@@ -70,7 +73,9 @@ pub fn class_blocks(policy: &Policy, compiled: &Compiled, machine: &Machine) -> 
     let groups: BTreeSet<_> = leaves.iter().flat_map(|&leaf| hierarchy.ancestors(leaf)).collect();
 
     // In powers of two, so that one more subscriber seldom changes them.
-    let shaped_classes = leaves.iter().filter(|&&node| node >= rules.len() && hierarchy.nodes[node].shapes).count();
+    let shares_slots =
+        |node: &Node| node.shapes && matches!(policy.entry(node.entry), Entry::Plan(plan, _) if !plan.is_own());
+    let shaped_classes = leaves.iter().filter(|&&leaf| shares_slots(&hierarchy.nodes[leaf])).count();
     let most_htb_slots = (HTB_SLOTS_IN_ALL / (shaped_classes as u32).next_power_of_two()).max(1);
     let block = |index: usize| {
         let node = &hierarchy.nodes[index];
@@ -78,6 +83,7 @@ pub fn class_blocks(policy: &Policy, compiled: &Compiled, machine: &Machine) -> 
             Entry::Group(_) => None,
             _ if !node.shapes => Some(0),
             Entry::Rule(_) => Some(rules[node.entry].keying.slots),
+            Entry::Plan(plan, _) if plan.is_own() => Some(1),
             Entry::Plan(..) => Some((2 * node.members).next_power_of_two().max(USUAL_HTB_SLOTS).min(most_htb_slots)),
         };
         // HTB cannot move a class to another parent.

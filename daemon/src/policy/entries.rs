@@ -2,7 +2,10 @@
 
 use sluis_core::packet::Direction;
 
-use super::{NamePattern, controls::Controls, limit::Limit, matching::Match, names, throttle::Throttle};
+use super::{
+    NamePattern, controls::Controls, limit::Limit, matching::Match, names, subscribers::OWN_PLAN_PREFIX,
+    throttle::Throttle,
+};
 use crate::{
     interface::{Framing, Interface, STANDARD_FRAME_BYTES},
     units::Rate,
@@ -120,6 +123,11 @@ impl Rule {
 }
 
 impl Plan {
+    /// Whether an override has made it for one subscriber.
+    pub fn is_own(&self) -> bool {
+        self.name.starts_with(OWN_PLAN_PREFIX)
+    }
+
     pub fn limit(&self, direction: Direction) -> Option<&Limit> {
         if direction == Direction::Ingress { self.up.as_ref() } else { self.down.as_ref() }
     }

@@ -87,7 +87,6 @@ pub(crate) fn is_keyed(tables: &impl Tables, rule: &Rule) -> bool {
     tables.features().key_words != 0 && rule.keying.slots != 0
 }
 
-
 #[inline(always)]
 fn occupy(found: &FoundSlot, rule: &Rule, context: &mut PacketContext) {
     // The slot of a watched key is found twice.

@@ -6,7 +6,8 @@ use super::{
     value::Value,
 };
 use crate::{
-    policy::{Backend, IngressHook, InterfaceOptions, NamePattern, names},
+    interface::Backend,
+    policy::{IngressHook, InterfaceOptions, NamePattern, names},
     problem::Problem,
 };
 

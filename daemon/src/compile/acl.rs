@@ -1,4 +1,4 @@
-//! Builds the tables of [`sluis_core::classify::listed`].
+//! Builds the tables of [`sluis_core::classify::acl`].
 
 use std::sync::Arc;
 

@@ -4,6 +4,7 @@ use bytemuck::Zeroable;
 use sluis_core::{
     fair::early_loss,
     flows::{Columns, Key, Keying},
+    hash::mix,
     maps::{
         class::ClassParams,
         rule::{self, ActionKind, Profiles, Rule, RuleKind},
@@ -78,6 +79,10 @@ pub fn compile(entry: Entry, node: &Node, params: ClassParams, machine: &Machine
             ..blank
         },
     };
+    // After a crash, a program that the journal does not know may still charge the buckets that these get.
+    let scattered =
+        |profile: &Profile| Profile::new(profile.clock.scattered(mix(compiled.clock_epoch)), profile.burst_tokens);
+    let compiled = Rule { profiles: Profiles::from_array(compiled.profiles.each().map(scattered)), ..compiled };
     if entry.restricts() { compiled } else { Rule { allowance_bps: u64::MAX, ..compiled } }
 }
 

@@ -146,12 +146,15 @@ impl DataPlane {
                 self.save()?;
                 hooks::add_clsact(&self.netlink, hook.ifindex)?;
             }
+            let (hooks, dispatcher) = (self.hooks(), self.dispatchers[&attachment.program].as_fd());
             // An interface takes XDP in one mode at a time.
-            if hook.kind.is_xdp() {
-                let other_mode = if hook.kind == HookKind::Xdp { HookKind::XdpGeneric } else { HookKind::Xdp };
-                self.hooks().detach(Hook { kind: other_mode, ..hook })?;
+            let other_mode = if hook.kind == HookKind::Xdp { HookKind::XdpGeneric } else { HookKind::Xdp };
+            let other = Hook { kind: other_mode, ..hook };
+            if !hook.kind.is_xdp() || hooks.program_on(other).is_none() {
+                return hooks.attach(hook, dispatcher);
             }
-            self.hooks().attach(hook, self.dispatchers[&attachment.program].as_fd())
+            hooks.detach(other)?;
+            hooks.attach(hook, dispatcher).or_else(|error| hooks.attach(other, dispatcher).and(Err(error)))
         };
         let direction = names::of(names::DIRECTIONS, hook.direction);
         attach().with_context(|| format!("cannot attach to {} ({direction}, {})", attachment.interface, hook.kind))?;

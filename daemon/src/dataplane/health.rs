@@ -30,7 +30,8 @@ impl DataPlane {
 
         let has_gone = |ifindex| find(&running.interfaces, ifindex).is_some() && find(&interfaces, ifindex).is_none();
         for (hook, attachment) in &running.hooks {
-            if self.hooks().program_on(*hook).is_none() && !has_gone(hook.ifindex) {
+            let dispatcher = self.dispatchers.get(&attachment.program).map(|dispatcher| dispatcher.id);
+            if self.hooks().program_on(*hook) != dispatcher && !has_gone(hook.ifindex) {
                 let direction = names::of(names::DIRECTIONS, hook.direction);
                 findings.push(format!(
                     "our program on {} ({direction}) was removed; putting it back",

@@ -70,6 +70,8 @@ pub struct DataPlane {
     detour_pairs: BTreeMap<Backend, Pair>,
     /// Whether the next transaction may take the hooks and devices to be as the last one left them.
     trusts_kernel: bool,
+    /// Whether the last transaction was this daemon's, and removed all that the policy before it needed.
+    is_tidy: bool,
     /// The devices whose qdisc is no longer as `running` has it.
     damaged_qdiscs: BTreeSet<u32>,
     /// As of the last look.
@@ -114,8 +116,8 @@ pub struct Snapshot {
     pub accounts: Accounts,
     pub maps: Arc<StateMaps>,
     pub seeds: Seeds,
-    /// Whether any interface could not be set up.
-    pub has_faults: bool,
+    /// Whether an interface could not be set up, or the policy before could not be tidied away.
+    pub is_unfinished: bool,
 }
 
 /// What becomes of a change when one interface cannot be set up.
@@ -147,6 +149,7 @@ impl DataPlane {
             interfaces: Arc::default(),
             detour_pairs: BTreeMap::new(),
             trusts_kernel: false,
+            is_tidy: false,
             damaged_qdiscs: BTreeSet::new(),
             bridges_call_netfilter: interfaces::bridges_call_netfilter(),
             precedence: precedence::Rivals::default(),
@@ -158,8 +161,8 @@ impl DataPlane {
         self.snapshot.as_ref().context("no policy is in force yet")
     }
 
-    /// Makes the next change start from the interfaces, hooks and devices as the kernel has them now. A change
-    /// of values alone does without this, and so costs the same with a thousand interfaces as with one.
+    /// Makes the next change start from the interfaces, hooks and devices as the kernel has them now. An
+    /// override or a controller's change does without this, and so asks the kernel nothing about them.
     pub fn look_again(&mut self) -> Result<()> {
         self.interfaces = self.list_interfaces()?.into();
         self.detour_pairs.clear();

@@ -1,8 +1,8 @@
 //! Replaces the running policy with another.
 //!
-//! A transaction does all that can fail or take long first, where no packet sees it. Its commit is one write to
-//! the kernel. New programs are loaded only if the policy does not [fit](crate::sys::programs::ProgramSpec::fits)
-//! those that run, and no hook that we hold is touched.
+//! A transaction first does all that takes long or is likely to fail, where no packet sees it. For new values, its
+//! commit is one write to the kernel. New programs are loaded only if the policy does not
+//! [fit](crate::sys::programs::ProgramSpec::fits) those that run, and they go in behind the dispatchers.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use sluis_core::{
     maps::{
         RULE_IDS,
@@ -28,6 +28,7 @@ use super::{
     id_allocation::{self, Inheritance},
 };
 use crate::{
+    api::status::FaultKind,
     compile::{Compiled, Indexes, Machine, class_blocks, compile, queues},
     policy::{Entry, EntryId, Policy},
     store::{
@@ -71,12 +72,12 @@ impl DataPlane {
         let mut transaction = match self.begin(policy, strictness, &mut savepoint) {
             Ok(transaction) => transaction,
             Err(error) => {
-                self.roll_back(savepoint, None);
+                self.abort(savepoint, None);
                 return Err(error);
             }
         };
         if let Err(error) = self.prepare(&mut transaction).and_then(|()| self.commit(&mut transaction)) {
-            self.roll_back(savepoint, Some(&transaction.next));
+            self.abort(savepoint, Some(&transaction.next));
             return Err(error);
         }
 
@@ -85,13 +86,16 @@ impl DataPlane {
         self.journal.classes =
             next.blocks.iter().map(|block| (block.name.clone(), (block.first, block.first + block.count()))).collect();
         let tidied = self.tidy_up(&next, &savepoint.journal, &inheritances);
-        if let Err(error) = &tidied {
-            log::warn!("cannot tidy up after a change of policy: {error:#}");
-        }
+        self.trusts_kernel = tidied.is_ok();
+        self.is_tidy = tidied.is_ok();
+        self.store.faults.note(
+            FaultKind::Daemon,
+            "tidying",
+            &tidied.context("cannot tidy up after a change of policy"),
+        );
         self.detour_pairs.retain(|_, pair| next.locations.values().any(|location| location.device_index == pair.entry));
         self.report_shortfalls(&next);
         self.damaged_qdiscs.clear();
-        self.trusts_kernel = tidied.is_ok();
         self.snapshot = Some(Arc::new(self.snapshot_of(&next)));
         self.running = Some(next);
         Ok(())
@@ -248,32 +252,31 @@ impl DataPlane {
         }
     }
 
+    /// Each step is tried, whatever became of the others.
     fn tidy_up(&mut self, next: &Running, before: &Journal, inheritances: &[Inheritance]) -> Result<()> {
+        let mut outcomes = vec![self.save()];
         for (entry, inheritance) in inheritances.iter().enumerate() {
-            if let Some(old) = inheritance.levels_from() {
-                self.settle_debts(next, old, entry)?;
-            }
+            outcomes.extend(inheritance.levels_from().map(|old| self.settle_debts(next, old, entry)));
         }
-        self.save()?;
 
         let is_same = |running: &Running| running.hooks == next.hooks && running.qdiscs == next.qdiscs;
         if !(self.trusts_kernel && self.running.as_ref().is_some_and(is_same)) {
-            self.release(|hook| next.hooks.contains_key(hook), &next.qdiscs)?;
-            self.save()?;
+            outcomes.push(self.release(|hook| next.hooks.contains_key(hook), &next.qdiscs));
+            outcomes.push(self.save());
         }
 
-        if self.running.is_some() {
-            remove_flow_tables(&next.maps, buckets_ids(&before.allocations), &self.journal.allocations)?;
+        if self.is_tidy {
+            outcomes.push(remove_flow_tables(&next.maps, buckets_ids(&before.allocations), &self.journal.allocations));
         } else {
-            // A daemon that died in the middle of a change has left tables that no journal names.
-            remove_flow_tables(&next.maps, 0..RULE_IDS, &self.journal.allocations)?;
-            buckets::hold_banned_slots(&next.maps, &next.rules)?;
+            // A change that broke off has left tables that no journal names.
+            outcomes.push(remove_flow_tables(&next.maps, 0..RULE_IDS, &self.journal.allocations));
+            outcomes.push(buckets::hold_banned_slots(&next.maps, &next.rules));
         }
-        Ok(())
+        outcomes.into_iter().collect()
     }
 
     /// Undoes a transaction that failed. Each step is tried, whatever became of the others.
-    fn roll_back(&mut self, Savepoint { journal: before, programs }: Savepoint, failed: Option<&Running>) {
+    fn abort(&mut self, Savepoint { journal: before, programs }: Savepoint, failed: Option<&Running>) {
         let mut outcomes = Vec::new();
         self.trusts_kernel = false;
         self.detour_pairs.clear();
@@ -281,7 +284,8 @@ impl DataPlane {
             outcomes.push(programs.install_again());
             self.programs = Some(programs);
         }
-        if let Some(failed) = failed {
+        // At a start there are no programs to go back to, and the new ones may be in force with their tables.
+        if let Some(failed) = failed.filter(|_| self.running.is_some()) {
             outcomes.push(remove_flow_tables(&failed.maps, buckets_ids(&failed.allocations()), &before.allocations));
         }
         if let Some(mut running) = self.running.take() {
@@ -310,7 +314,7 @@ impl DataPlane {
             accounts: self.accounts.clone(),
             maps: running.maps.clone(),
             seeds: self.journal.seeds,
-            has_faults: !running.faults.is_empty(),
+            is_unfinished: !(running.faults.is_empty() && self.is_tidy),
         }
     }
 }

@@ -57,7 +57,11 @@ impl Supervisor {
             let cause = format!("the daemon cannot read {}", path.display());
             return Err(Problem::new(cause, "give the whole path of a file or a folder").into());
         }
-        let loaded = load_policy(&path)?;
+        let mut loaded = load_policy(&path)?;
+        // Their tree and their accounts then stay as they are.
+        if loaded.policy.subscribers == self.files.policy.subscribers {
+            loaded.policy.subscribers = self.files.policy.subscribers.clone();
+        }
         let mut warnings = loaded.warnings.lines();
         let (files, copy) = Files::new(Origin { path: Some(path) }, loaded);
         let changes = difference::between(&self.files.policy, &files.policy);

@@ -62,7 +62,9 @@ impl Rates {
         let Some((earlier, later)) = self.earlier.counters.get(&id).zip(self.later.counters.get(&id)) else {
             return 0;
         };
-        scale(count(later).wrapping_sub(count(earlier)), NS_PER_S, (self.later.taken_ns - self.earlier.taken_ns).max(1))
+        // A sum may wrap round, and an entry that was removed and made again counts from zero.
+        let growth = (count(later).wrapping_sub(count(earlier)) as i64).max(0) as u64;
+        scale(growth, NS_PER_S, (self.later.taken_ns - self.earlier.taken_ns).max(1))
     }
 }
 

@@ -215,7 +215,7 @@ impl Supervisor {
 
         let running = self.snapshot()?;
         self.awaited.update(&running);
-        self.unfinished_at = running.has_faults.then(Instant::now);
+        self.unfinished_at = running.is_unfinished.then(Instant::now);
         Ok(())
     }
 

@@ -31,7 +31,7 @@ impl core::error::Error for Error {}
 
 impl core::fmt::Display for Error {
     fn fmt(&self, out: &mut core::fmt::Formatter) -> core::fmt::Result {
-        write!(out, "the data path's tables are not whole: {self:?}")
+        write!(out, "the data path failed: {self:?}")
     }
 }
 

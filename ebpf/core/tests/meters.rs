@@ -188,3 +188,14 @@ fn racing_threads_take_exactly_the_burst() {
         assert_eq!(taken, 1000);
     }
 }
+
+#[test]
+fn a_bucket_that_another_clock_has_charged_is_full() {
+    let clock = |start_ns, random| Profile::new(Clock::new(start_ns, 100_000_000, 0).scattered(random), 1000);
+    let now_ns = 30 * 86_400 * NS_PER_S;
+    for (old, new) in [(0, 1), (1, 0), (2047, 0), (0, 2047)] {
+        let bucket = Word::default();
+        assert!(clock(0, old).at(now_ns).take(&bucket, whole(1000)));
+        assert_eq!(clock(now_ns, new).at(now_ns).level(&bucket), 1000);
+    }
+}

@@ -9,13 +9,24 @@ use sluis_core::{
     maps::context::PacketContext,
     packet::{Direction, frame::Frame, size::Size},
     pipeline::{self, Stage, Stages, Verdict},
+    word::Word,
 };
 
 use crate::maps::{Maps, count_error, features};
 
 /// A program and the stage that it calls share 512 bytes of stack, which leaves no room for this.
 #[btf_map]
-static CONTEXT: PerCpuArray<PacketContext, 1> = PerCpuArray::new();
+static CONTEXTS: PerCpuArray<ContextCell, { NESTED_RUNS as usize }> = PerCpuArray::new();
+
+/// How many packets one CPU can be in the middle of. A program runs inside another for a reset that it sends,
+/// and under PREEMPT_RT for any task that preempts it.
+const NESTED_RUNS: u32 = 4;
+
+#[repr(C)]
+struct ContextCell {
+    context: PacketContext,
+    is_taken: Word,
+}
 
 /// A global function returns only a number: 0 or 1 for an answer, and this plus its number for an error.
 const FIRST_ERROR: u32 = 2;
@@ -115,10 +126,23 @@ fn decide<const IS_FLAT: bool>(frame: &mut impl Frame, direction: Direction) -> 
         Ok(maps) => maps,
         Err(error) => return pass_unlimited(error, frame),
     };
-    let Some(context) = CONTEXT.get_ptr_mut(0) else { return pass_unlimited(Error::MissingContext, frame) };
-    // SAFETY: the value is this CPU's own, and no other program runs on it until this one returns. Zeros are a
-    // valid context, and only valid ones are written.
-    pipeline::decide(&maps, frame, direction, unsafe { &mut *context })
+    let Some(cell) = CONTEXTS.get_ptr_mut(sluis_take_context()) else {
+        return pass_unlimited(Error::MissingContext, frame);
+    };
+    // SAFETY: `is_taken` keeps every other run from the context. Zeros are a valid one, and only valid ones are written.
+    let (context, is_taken) = unsafe { (&mut (*cell).context, &(*cell).is_taken) };
+    let verdict = pipeline::decide(&maps, frame, direction, context);
+    is_taken.set(0);
+    verdict
+}
+
+/// Returns its index, which is past the end if all are taken. As a global function it is one path to the verifier.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn sluis_take_context() -> u32 {
+    // SAFETY: the pointer is to a map's value, and a `Word` may be shared.
+    let take = |cell: *mut ContextCell| unsafe { &(*cell).is_taken }.compare_and_swap(0, 1) == 0;
+    (0..NESTED_RUNS).find(|&index| CONTEXTS.get_ptr_mut(index).is_some_and(take)).unwrap_or(NESTED_RUNS)
 }
 
 #[inline(always)]

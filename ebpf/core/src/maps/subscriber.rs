@@ -18,7 +18,7 @@ pub const HTB_SLOT_WORDS: u32 = 1 << 16;
 #[derive(Debug, Default, Zeroable)]
 #[repr(C)]
 pub struct Account {
-    /// By [`Direction`].
+    /// By [`Direction`](crate::packet::Direction).
     pub directions: [DirectionState; 2],
     /// Padded with zeros. Only the daemon reads it, to find the account again after a crash.
     pub id: [Word; MAX_ID_BYTES / 8],

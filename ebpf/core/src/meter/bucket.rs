@@ -4,13 +4,10 @@ use core::hint::cold_path;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::clock::{Clock, NS_PER_S};
+use super::clock::{Clock, MAX_DEFICIT_LOG2_TOKENS, NS_PER_S};
 use crate::word::Word;
 
 pub const MAX_BURST_TOKENS: u64 = 1 << 46;
-
-/// No real debt takes a bucket this far under its brim. One that seems to has wrapped round during a long idle time.
-const MAX_LACK_LOG2_TOKENS: u32 = 49;
 
 /// A rate with its burst. It is shared by all the buckets that run at that rate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -78,7 +75,7 @@ impl Supply {
     #[inline(always)]
     pub fn spilled(self, bucket: &Word) -> i64 {
         let spilled = self.spent_if_full.wrapping_sub(bucket.get()) as i64;
-        if spilled <= -1 << MAX_LACK_LOG2_TOKENS { i64::MAX } else { spilled }
+        if spilled <= -1 << MAX_DEFICIT_LOG2_TOKENS { i64::MAX } else { spilled }
     }
 
     #[inline(always)]
@@ -88,13 +85,13 @@ impl Supply {
 
     #[inline(always)]
     fn level_at(self, spent: u64) -> i64 {
-        if self.is_over_brim(spent) { self.burst } else { self.burst - spent.wrapping_sub(self.spent_if_full) as i64 }
+        if self.has_overflowed(spent) { self.burst } else { self.burst - spent.wrapping_sub(self.spent_if_full) as i64 }
     }
 
     /// Whether [`Supply::spilled`] is above 0, in one comparison.
     #[inline(always)]
-    fn is_over_brim(self, spent: u64) -> bool {
-        spent.wrapping_sub(self.spent_if_full) >> MAX_LACK_LOG2_TOKENS != 0
+    fn has_overflowed(self, spent: u64) -> bool {
+        spent.wrapping_sub(self.spent_if_full) >> MAX_DEFICIT_LOG2_TOKENS != 0
     }
 
     #[inline(always)]
@@ -137,7 +134,7 @@ impl Supply {
         // Spill what is above the brim. Losing this race means that another CPU just did so; a
         // second try covers a winner whose time was stale.
         for _ in 0..2 {
-            if !self.is_over_brim(spent) {
+            if !self.has_overflowed(spent) {
                 break;
             }
             let found = bucket.compare_and_swap(spent, self.spent_if_full.wrapping_add_signed(tokens));

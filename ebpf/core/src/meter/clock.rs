@@ -9,6 +9,9 @@ use bytemuck::{Pod, Zeroable};
 
 pub const NS_PER_S: u64 = 1_000_000_000;
 
+/// No real debt takes a bucket this far from full. One that seems to has wrapped round during a long idle time.
+pub(super) const MAX_DEFICIT_LOG2_TOKENS: u32 = 49;
+
 /// Where a new clock starts: so far ahead of a zeroed bucket that the bucket is full.
 const FIRST_COUNT: u64 = 1 << 62;
 
@@ -39,6 +42,12 @@ impl Clock {
             billionths_per_span: ((tokens_per_s % NS_PER_S) << 32) % NS_PER_S,
             lot_tokens,
         }
+    }
+
+    /// Moves a new clock to one of 2,048 counts that lie further apart than any debt. So a bucket that was charged
+    /// against another clock is full, and not in a debt as long as that clock's age.
+    pub fn scattered(self, random: u64) -> Self {
+        Self { minted_at_start: FIRST_COUNT + ((random % 2048) << (MAX_DEFICIT_LOG2_TOKENS + 1)), ..self }
     }
 
     /// This clock's rate, carrying on from the count of `running`: every bucket keeps its level.

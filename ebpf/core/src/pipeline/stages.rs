@@ -49,7 +49,8 @@ pub trait Stages: Tables {
 }
 
 impl Stage {
-    /// The verifier also checks a function that nothing calls. So one that a policy has no use for does nothing.
+    /// The verifier also checks a function that nothing calls. So one that a policy has no use for does nothing,
+    /// and answers `false`.
     #[inline(always)]
     pub fn is_used(self, features: Features) -> bool {
         match self {

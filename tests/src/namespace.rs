@@ -71,6 +71,14 @@ impl Namespace {
         self.try_run(line).success()
     }
 
+    /// Runs many `ip` commands, each without that word, in one process.
+    #[track_caller]
+    pub fn run_ip_batch(&self, lines: impl IntoIterator<Item = String>) {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, lines.into_iter().map(|line| line + "\n").collect::<String>()).unwrap();
+        self.run(&format!("ip -batch {}", file.path().display()));
+    }
+
     pub fn set_sysctl(&self, path: &str, value: &str) {
         self.enter(|| fs::write(format!("/proc/sys/{path}"), value)).unwrap();
     }

@@ -68,11 +68,20 @@ impl RawSocket {
 
 /// Makes a tun device. What is written to the file arrives on it.
 pub fn create_tun(namespace: &Namespace, name: &str) -> File {
+    open_tun(namespace, name, 0)
+}
+
+/// Makes a tun device that has 256 transmit queues allocated, or starts one more of them.
+pub fn open_tun_queue(namespace: &Namespace, name: &str) -> File {
+    open_tun(namespace, name, libc::IFF_MULTI_QUEUE)
+}
+
+fn open_tun(namespace: &Namespace, name: &str, flags: i32) -> File {
     let file = namespace.enter(|| File::options().read(true).write(true).open("/dev/net/tun")).unwrap();
     // SAFETY: the struct holds only integers and pointers, for which zero is valid.
     let mut request: libc::ifreq = unsafe { mem::zeroed() };
     request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte as libc::c_char);
-    request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI) as i16;
+    request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI | flags) as i16;
     // SAFETY: TUNSETIFF takes a pointer to an `ifreq`, which outlives the call.
     assert_eq!(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &raw mut request) }, 0);
     namespace.run(&format!("ip link set {name} up"));

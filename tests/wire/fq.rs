@@ -13,7 +13,7 @@ use sluis_lab::{
     daemon::{Instance, packets},
     frames::Ip,
     namespace::Namespace,
-    raw::{RawSocket, create_tun},
+    raw::{RawSocket, create_tun, open_tun_queue},
     topology::{Host, Network},
     udp::{self, Flow},
     wait_until,
@@ -96,15 +96,25 @@ fn the_queues_of_a_device_share_one_bound() {
 
 #[test]
 #[ignore = "needs fq"]
-fn queues_that_are_not_in_use_take_nothing_from_the_others() {
+fn only_the_queues_in_use_are_set_up_and_later_ones_follow() {
     let namespace = Namespace::create();
-    // It allocates 256 queues, and uses one until more are opened.
-    namespace.run("ip tuntap add tap0 mode tap multi_queue");
-    namespace.run("ip link set tap0 up");
-    let _sluis = Instance::running(&namespace, &policy("fq", "tap0", "egress", &[("test", PER_FLOW)]));
-    let mut limits = fq_limits(&namespace, "dev tap0");
-    limits.sort();
-    assert_eq!(limits, [vec![DEVICE_PACKETS / 256; 255], vec![DEVICE_PACKETS]].concat());
+    let _first = open_tun_queue(&namespace, "tun0");
+    let all = || namespace.try_run("tc -json qdisc show dev tun0").json();
+    let kind = all()[1]["kind"].as_str().unwrap().to_owned();
+    let _sluis = Instance::running(&namespace, &policy("fq", "tun0", "egress", &[("test", PER_FLOW)]));
+    // Each prio has cost the device a deactivation.
+    assert_eq!(qdiscs(&namespace, "dev tun0", "prio").len(), 1);
+    assert_eq!(fq_limits(&namespace, "dev tun0"), [DEVICE_PACKETS]);
+    let first_fq = qdiscs(&namespace, "dev tun0", "fq")[0]["handle"].clone();
+
+    let _second = open_tun_queue(&namespace, "tun0");
+    // The mq, and a prio with two bands for each queue.
+    wait_until("the second queue is set up", || {
+        all().as_array().unwrap().iter().filter(|qdisc| qdisc["kind"] != "clsact").count() == 7
+    });
+    assert_eq!(fq_limits(&namespace, "dev tun0"), [DEVICE_PACKETS / 2; 2]);
+    assert_eq!(qdiscs(&namespace, "dev tun0", &kind).len(), 2);
+    assert!(qdiscs(&namespace, "dev tun0", "fq").iter().any(|fq| fq["handle"] == first_fq));
 }
 
 #[test]

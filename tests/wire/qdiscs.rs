@@ -1,6 +1,11 @@
 //! What shaping does to an interface, and that it all goes again.
 
-use std::{io::Write, net::UdpSocket, time::Instant};
+use std::{
+    io::Write,
+    net::UdpSocket,
+    thread,
+    time::{Duration, Instant},
+};
 
 use rustix::process::Signal;
 use sluis::sys::features::has_fq;
@@ -8,18 +13,20 @@ use sluis_lab::{
     MBIT,
     daemon::{Instance, packets, rule},
     frames::Ip,
+    namespace::Namespace,
     raw::create_tun,
     topology::Network,
     udp::{self, Flow},
 };
 
-use crate::support::{configuration, on_both_backends};
+use crate::support::{DIRECTIONS, configuration, on_both_backends};
 
 on_both_backends!(
     a_stop_restores_the_default_qdiscs,
     a_configured_qdisc_is_replaced_only_on_request_and_restored,
     ingress_without_ethernet_headers_is_shaped,
     keys_beyond_the_table_share_one_queue,
+    a_command_dumps_the_qdiscs_at_most_once,
 );
 
 const SHAPE: &str = r#"match = { dst-port = 1 }; cir = "5mbit"; exceed = "shape""#;
@@ -90,7 +97,7 @@ fn ingress_without_ethernet_headers_is_shaped(backend: &str) {
         &(rule("in", "tun0", "ingress", SHAPE) + &format!("[interface.tun0]\nshaper = {backend:?}")),
     );
     let socket = namespace.enter(|| UdpSocket::bind("10.5.0.1:1")).unwrap();
-    socket.set_read_timeout(Some(std::time::Duration::from_secs(2))).unwrap();
+    socket.set_read_timeout(Some(Duration::from_secs(2))).unwrap();
     let start = Instant::now();
     (0..40).for_each(|_| tun.write_all(&Ip::udp("10.5.0.2", "10.5.0.1", 9, 1, 1264).0).unwrap());
     (0..40).for_each(|_| assert_eq!(socket.recv(&mut [0; 2000]).unwrap(), 1250 - 28));
@@ -109,6 +116,57 @@ fn keys_beyond_the_table_share_one_queue(backend: &str) {
     let bps = deliveries.iter().map(|delivery| delivery.bps_within(0.5..1.9)).sum();
     sluis_lab::assert_within("four keys and the shared bucket", bps, 5e6, 0.02);
     assert!(packets(&sluis.rule("test"), "overflow") > 0);
+}
+
+fn a_command_dumps_the_qdiscs_at_most_once(backend: &str) {
+    let namespace = Namespace::create();
+    // They stay down, so that no late news of a link makes the daemon look.
+    namespace.run_ip_batch((0..3).map(|number| format!("tuntap add tap{number} mode tap multi_queue")));
+    let shapers: String = (0..3).map(|number| format!("[interface.tap{number}]\nshaper = {backend:?}\n")).collect();
+    let policer = rule("policer", "tap*", "ingress", r#"cir = "1mbit""#);
+    let mut sluis = Instance::new(&namespace);
+    sluis.variables.push(("SLUIS_LOG", "sluis=trace".to_owned()));
+    sluis.start(&(rule("shaper", "tap*", "egress", SHAPE) + &policer + &shapers));
+
+    let mut dumps_of = |command: &str| {
+        let count =
+            |log: String| ["Qdisc", "Class"].map(|object| log.matches(&format!("netlink dump: {object}")).count());
+        let before = count(sluis.daemon().output());
+        sluis.sluis(command).success();
+        // For a survey that the command's own notifications might set off.
+        thread::sleep(Duration::from_millis(100));
+        let after = count(sluis.daemon().output());
+        [after[0] - before[0], after[1] - before[1]]
+    };
+    // Whatever the start has set off ends meanwhile.
+    dumps_of("status");
+    assert_eq!(dumps_of("status"), [1, 0]);
+    assert_eq!(dumps_of("set policer --cir 2mbit"), [0, 0]);
+    assert_eq!(dumps_of("set shaper --cir 50mbit"), [usize::from(backend == "fq"), 0]);
+    assert_eq!(dumps_of("off"), [0, 0]);
+    assert!(!namespace.run("tc qdisc show").contains(backend));
+}
+
+#[test]
+fn native_htb_has_classes_only_for_the_keys_that_an_interface_can_have() {
+    // The rule's top class, and three for each of 16 slots and for the shared one.
+    const MOST_CLASSES_PER_INTERFACE: usize = 1 + 3 * 17;
+    for direction in DIRECTIONS {
+        let network = Network::pair();
+        let host = network.enforcer(direction);
+        let keys = format!(r#"{SHAPE}; per = "interface"; [interface.{}]; shaper = "htb""#, host.interface);
+        // On ingress, all share one qdisc.
+        host.namespace.run_ip_batch(["tuntap add ax0 mode tap", "tuntap add bx0 mode tap"].map(String::from));
+        let others = "[interface.ax0]\nshaper = \"htb\"\n[interface.bx0]\nshaper = \"htb\"";
+        let _sluis = Instance::running(&host.namespace, &(rule("test", "*x0", direction, &keys) + others));
+        assert_shaped(&network);
+        let links = host.namespace.try_run("ip -json link show").json();
+        let classes_of = |link: &serde_json::Value| {
+            host.namespace.run(&format!("tc class show dev {}", link["ifname"].as_str().unwrap())).lines().count()
+        };
+        let classes: usize = links.as_array().unwrap().iter().map(classes_of).sum();
+        assert!(classes <= 3 * MOST_CLASSES_PER_INTERFACE, "{direction}: {classes}");
+    }
 }
 
 #[test]

@@ -29,6 +29,7 @@ pub const NFT: Tool = tool("nft", "nftables", "nftables");
 pub const NSENTER: Tool = tool("nsenter", "util-linux", "util-linux-core");
 pub const SETPRIV: Tool = tool("setpriv", "util-linux", "util-linux");
 pub const IPTABLES: Tool = tool("iptables-legacy", "iptables", "iptables-legacy");
+pub const ETHTOOL: Tool = tool("ethtool", "ethtool", "ethtool");
 pub const OPENSSL: Tool = tool("openssl", "openssl", "openssl");
 /// It brings the libraries of the server.
 const REDIS_CLI: Tool = tool("redis-cli", "redis-tools", "redis");

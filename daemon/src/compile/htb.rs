@@ -7,6 +7,8 @@
 use std::collections::{BTreeSet, HashMap};
 
 use sluis_core::{
+    flows::{Key, Keying},
+    hash::Seeds,
     hierarchy::backlog::HTB_BURST_DIVISOR,
     maps::{class::PRIORITIES, context::SHARED_SLOT},
     meter::bucket::Profile,
@@ -105,6 +107,7 @@ pub struct Builder<'a> {
     turns: HashMap<usize, (u32, f64)>,
     /// Of any interface that holds packets.
     largest_frame_bytes: u32,
+    seeds: Seeds,
 }
 
 impl<'a> Builder<'a> {
@@ -126,11 +129,14 @@ impl<'a> Builder<'a> {
             blocks: blocks.iter().map(|block| (block.node, block)).collect(),
             turns,
             largest_frame_bytes,
+            seeds: machine.seeds,
         }
     }
 
     /// Those of a rule or a class of subscribers, with those of its ancestors.
-    pub fn classes(&self, leaf: usize, interface: &Interface, location: QdiscLocation) -> Vec<(u16, HtbClass)> {
+    /// `interfaces` are those of the rule whose packets wait at `location`.
+    pub fn classes(&self, leaf: usize, interfaces: &[&Interface], location: QdiscLocation) -> Vec<(u16, HtbClass)> {
+        let Some(interface) = interfaces.last() else { return Vec::new() };
         let Compiled { hierarchy, rules, .. } = self.compiled;
         let (Some(block), node) = (self.blocks.get(&leaf), &hierarchy.nodes[leaf]) else { return Vec::new() };
         let (entry, rule) = (self.policy.entry(node.entry), &rules[node.entry]);
@@ -168,7 +174,7 @@ impl<'a> Builder<'a> {
         } else {
             in_group
         };
-        let slots = (0..block.keys.unwrap_or(0)).chain([SHARED_SLOT]);
+        let slots = self.reachable_slots(block, &rule.keying, interfaces).into_iter().chain([SHARED_SLOT]);
         let own: Vec<_> = if node.parent.is_some() && !rule.has_total {
             // HTB skips turns of a leaf that has classes between it and its siblings.
             let bands = |slot| {
@@ -196,6 +202,22 @@ impl<'a> Builder<'a> {
         };
         let all = hierarchy.ancestors(leaf).map(group).chain(own);
         all.map(|(minor, class)| (minor as u16, class)).collect()
+    }
+
+    /// The slots that packets of `interfaces` can have. Only those get classes, since the kernel walks all
+    /// classes to add or delete one.
+    fn reachable_slots(&self, block: &ClassBlock, keying: &Keying, interfaces: &[&Interface]) -> Vec<u32> {
+        let key_of = |ifindex| Key { ifindex, ..Key::default() };
+        let slot_count = block.keys.unwrap_or(0);
+        let is_keyed_by_interface_alone = keying.masks == [key_of(u32::MAX); 2];
+        if slot_count == 0 || !is_keyed_by_interface_alone {
+            return (0..slot_count).collect();
+        }
+        let mut slots = BTreeSet::new();
+        for interface in interfaces {
+            slots.extend(keying.slots_open_to(self.seeds.hash(&bytemuck::cast(key_of(interface.index)))));
+        }
+        slots.into_iter().collect()
     }
 
     /// A class that hits its ceiling loses the rest of its turn. So one that its parent enforces

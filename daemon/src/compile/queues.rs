@@ -105,15 +105,16 @@ pub fn qdiscs(policy: &Policy, compiled: &Compiled, blocks: &[ClassBlock], machi
     let builder = htb::Builder::new(policy, compiled, blocks, machine);
     for (index, node) in compiled.hierarchy.nodes.iter().enumerate() {
         let (rule, entry) = (policy.entry(node.entry), &compiled.rules[node.entry]);
-        let locations = locations_of(rule, machine.interfaces, machine.locations);
-        let devices: BTreeMap<_, _> =
-            locations.map(|(interface, location)| (location.device_index, (interface, location))).collect();
-        for (device_index, (interface, location)) in devices {
+        let mut devices = BTreeMap::new();
+        for (interface, location) in locations_of(rule, machine.interfaces, machine.locations) {
+            devices.entry(location.device_index).or_insert((Vec::new(), location)).0.push(interface);
+        }
+        for (device_index, (interfaces, location)) in devices {
             match qdiscs.get_mut(&device_index) {
                 Some(Qdisc::Fq(settings)) if rule.holds_packets() => {
                     widen(settings, entry, node.members + entry.keying.slots)
                 }
-                Some(Qdisc::Htb(classes)) => classes.extend(builder.classes(index, interface, location)),
+                Some(Qdisc::Htb(classes)) => classes.extend(builder.classes(index, &interfaces, location)),
                 _ => {}
             }
         }

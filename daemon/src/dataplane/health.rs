@@ -7,10 +7,7 @@ use crate::{
     compile::queues::Qdisc,
     interface::Interface,
     policy::names,
-    sys::{
-        interfaces,
-        tc::{self, Object},
-    },
+    sys::{interfaces, qdisc_dump::QdiscDump},
 };
 
 impl DataPlane {
@@ -18,6 +15,12 @@ impl DataPlane {
     pub fn has_bridge_netfilter_switched(&mut self) -> bool {
         let calls_netfilter = interfaces::bridges_call_netfilter();
         std::mem::replace(&mut self.bridges_call_netfilter, calls_netfilter) != calls_netfilter
+    }
+
+    /// Netlink tells nothing of this either.
+    pub fn has_new_transmit_queues(&self) -> bool {
+        let Some(running) = &self.running else { return false };
+        running.interfaces.iter().any(|interface| self.installed.lacks_fq_queues(interface))
     }
 
     /// What has changed behind our back, in words. Enforcing the policy again mends it.
@@ -42,8 +45,8 @@ impl DataPlane {
         if running.qdiscs.is_empty() {
             return Ok(findings);
         }
-        let (qdiscs, up) =
-            (tc::list(&self.netlink, Object::Qdisc, tc::ALL_DEVICES, 0)?, interfaces::up(&self.netlink)?);
+        let dump = QdiscDump::default();
+        let up = interfaces::up(&self.netlink)?;
         let mut damaged = Vec::new();
         for (&ifindex, qdisc) in running.qdiscs.iter().filter(|(ifindex, _)| !has_gone(**ifindex)) {
             let (root, interface) = (self.root(ifindex, qdisc.backend()), find(&running.interfaces, ifindex));
@@ -58,9 +61,13 @@ impl DataPlane {
                 .filter_map(|location| location.detour);
             let detours_are_up =
                 detours.next().is_none_or(|detour| up.contains(&ifindex) && up.contains(&detour.exit_index));
-            if !(root.is_among(&qdiscs) && has_classes()? && detours_are_up) {
-                let device = interface.map_or(OWN_DEVICE, |interface| &interface.name);
+            let device = interface.map_or(OWN_DEVICE, |interface| &interface.name);
+            let is_whole = root.is_among(dump.of_device(&self.netlink, ifindex)?, self.installed.fq_queues(ifindex));
+            if !(is_whole && has_classes()? && detours_are_up) {
                 findings.push(format!("our qdisc on {device} was removed; putting it back"));
+                damaged.push(ifindex);
+            } else if interface.is_some_and(|interface| self.installed.lacks_fq_queues(interface)) {
+                findings.push(format!("{device} has started more transmit queues; shaping them too"));
                 damaged.push(ifindex);
             }
         }

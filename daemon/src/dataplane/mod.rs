@@ -74,6 +74,7 @@ pub struct DataPlane {
     is_tidy: bool,
     /// The devices whose qdisc is no longer as `running` has it.
     damaged_qdiscs: BTreeSet<u32>,
+    installed: qdiscs::Installed,
     /// As of the last look.
     bridges_call_netfilter: bool,
     precedence: precedence::Rivals,
@@ -151,6 +152,7 @@ impl DataPlane {
             trusts_kernel: false,
             is_tidy: false,
             damaged_qdiscs: BTreeSet::new(),
+            installed: qdiscs::Installed::default(),
             bridges_call_netfilter: interfaces::bridges_call_netfilter(),
             precedence: precedence::Rivals::default(),
             failed_lookups: None,

@@ -17,7 +17,8 @@ use crate::{
 /// A smaller loss makes a burst wait no longer than any queue may, and is not worth new classes.
 const HARMLESS_LOSS_NS: u64 = 100_000_000;
 
-type Classes = BTreeMap<u16, HtbClass>;
+/// By minor number.
+pub type Classes = BTreeMap<u16, HtbClass>;
 
 /// Makes anew each key that would lose much. Meanwhile its packets pass straight through HTB.
 pub fn renew_slowed_keys(root: Root, current: &Classes, wanted: &Classes) -> io::Result<()> {

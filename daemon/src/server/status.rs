@@ -27,7 +27,7 @@ use crate::{
     dataplane::Snapshot,
     interface::Interface,
     policy::{Entry, EntryId, GroupId},
-    sys::{netlink::Netlink, qdiscs::Root, system::now_ns},
+    sys::{netlink::Netlink, qdiscs, system::now_ns},
     units::scale,
 };
 
@@ -148,14 +148,8 @@ fn errors(running: &Snapshot) -> Result<BTreeMap<String, Tally>> {
 
 /// By device: the packets that our qdisc has dropped by itself.
 fn qdisc_drops(running: &Snapshot) -> Result<HashMap<u32, u64>> {
-    let netlink = Netlink::connect()?;
-    let devices: BTreeSet<_> =
-        running.locations.values().map(|location| (location.device_index, location.backend)).collect();
-    let drops = |(ifindex, backend)| {
-        let statistics = Root { netlink: &netlink, ifindex, backend }.statistics()?;
-        Ok((ifindex, statistics.map_or(0, |statistics| statistics.drops.into())))
-    };
-    devices.into_iter().map(drops).collect()
+    let devices = running.locations.values().map(|location| (location.device_index, location.backend));
+    Ok(qdiscs::dropped_packets(&Netlink::connect()?, devices)?)
 }
 
 fn hooks_of(running: &Snapshot, entry: Entry, interfaces: &HashMap<u32, &Interface>) -> Vec<HookReport> {

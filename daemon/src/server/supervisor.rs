@@ -304,7 +304,8 @@ impl Supervisor {
             self.start_over()?;
         }
         let has_lost_a_hook = self.dataplane.stay_in_front()?;
-        if self.dataplane.has_bridge_netfilter_switched() || has_lost_a_hook {
+        if self.dataplane.has_bridge_netfilter_switched() || has_lost_a_hook || self.dataplane.has_new_transmit_queues()
+        {
             self.reconcile()?;
         }
         Ok(())

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     netlink::{Attributes, Netlink, Payload},
+    qdisc_dump::DeviceQdiscs,
     qdiscs::{HTB_VERSION, TCA_HTB_INIT},
     tc::{self, Found, Object, Position},
     tc_tables::{with_rate_tables, with_size_table},
@@ -43,10 +44,10 @@ struct Item {
 }
 
 impl Displaced {
-    pub fn read(netlink: &Netlink, ifindex: u32) -> io::Result<Self> {
-        let mut qdiscs = tc::list(netlink, Object::Qdisc, ifindex, 0)?;
+    pub fn read(netlink: &Netlink, ifindex: u32, found: &DeviceQdiscs) -> io::Result<Self> {
         // A qdisc that the kernel made has no handle.
-        qdiscs.retain(|qdisc| qdisc.position.parent != tc::CLSACT && qdisc.position.handle != 0);
+        let is_configured = |qdisc: &&Found| qdisc.position.parent != tc::CLSACT && qdisc.position.handle != 0;
+        let qdiscs: Vec<_> = found.iter().filter(is_configured).cloned().collect();
         if qdiscs.is_empty() {
             return Ok(Self::default());
         }

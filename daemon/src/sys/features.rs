@@ -7,9 +7,10 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use super::{
     detour,
-    fq::FqSettings,
+    fq::{FqSettings, TransmitQueues},
     hooks,
     netlink::{Netlink, Payload},
+    qdisc_dump::DeviceQdiscs,
     qdiscs::Root,
 };
 use crate::interface::Backend;
@@ -30,7 +31,11 @@ fn works(probe: fn(&Netlink) -> io::Result<()>) -> bool {
 pub fn has_fq() -> bool {
     works(|netlink| {
         let settings = FqSettings { packets: 1, packets_per_flow: 1, horizon_us: 1, carries_unshaped: true };
-        Root { netlink, ifindex: LOOPBACK_INDEX, backend: Backend::Fq }.put_fq(settings, 1)
+        Root { netlink, ifindex: LOOPBACK_INDEX, backend: Backend::Fq }.put_fq(
+            settings,
+            TransmitQueues::ONE,
+            &DeviceQdiscs::default(),
+        )
     })
 }
 

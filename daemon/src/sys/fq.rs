@@ -1,6 +1,6 @@
 //! The qdiscs of the fq back end.
 //!
-//! Each transmit queue of an interface gets a `prio` with two bands. The first has a qdisc of the
+//! Each transmit queue in use gets a `prio` with two bands. The first has a qdisc of the
 //! kind that the queue had, for all that no rule shapes. The second has the fq. A device that
 //! carries only shaped packets gets a bare fq on each queue.
 
@@ -10,8 +10,8 @@ use sluis_core::maps::hook::FQ_PRIORITY;
 
 use super::{
     netlink::Payload,
-    qdiscs::Root,
-    sysfs,
+    qdisc_dump::DeviceQdiscs,
+    qdiscs::{QueueStatistics, Root},
     tc::{self, Found, Object, Position},
 };
 
@@ -40,6 +40,17 @@ pub struct FqSettings {
     pub carries_unshaped: bool,
 }
 
+/// A driver may allocate hundreds and use a few. It can start more at any time, with no notice.
+#[derive(Clone, Copy, Debug)]
+pub struct TransmitQueues {
+    pub allocated: u32,
+    pub in_use: u32,
+}
+
+impl TransmitQueues {
+    pub const ONE: Self = Self { allocated: 1, in_use: 1 };
+}
+
 impl FqSettings {
     /// For one of `queues` that share [`DEVICE_PACKETS`].
     fn options(self, queues: u32) -> Payload {
@@ -61,51 +72,62 @@ impl FqSettings {
 
 impl Root<'_> {
     /// Builds the tree, or mends it and changes its limits. Packets stay in the qdiscs that are right.
-    pub fn put_fq(self, settings: FqSettings, transmit_queues: u32) -> io::Result<()> {
-        let mut found = self.qdiscs()?;
+    ///
+    /// The kernel stops and empties all queues of the device for a new root, and again for each new child of mq.
+    /// So the queues that are not in use are left alone.
+    pub fn put_fq(self, settings: FqSettings, queues: TransmitQueues, found: &DeviceQdiscs) -> io::Result<()> {
         let queue_kind = if settings.carries_unshaped { "prio" } else { "fq" };
-        let root_kind = if transmit_queues > 1 { "mq" } else { queue_kind };
+        let root_kind = if queues.allocated > 1 { "mq" } else { queue_kind };
         // The kernel cannot change the kind under a handle.
-        if at(&found, self.position()).is_some_and(|root| root.kind != root_kind) {
+        if found.at(self.position()).is_some_and(|root| root.kind != root_kind) {
             self.remove()?;
-            found = self.qdiscs()?;
+            let mut defaults = DeviceQdiscs::default();
+            if let Some(root) = tc::qdisc_at(self.netlink, self.ifindex, tc::ROOT)? {
+                defaults.push(root);
+            }
+            return self.put_fq(settings, queues, &defaults);
         }
-        let unshaped_kind = settings.carries_unshaped.then(|| self.unshaped_kind(&found));
-        if transmit_queues <= 1 {
-            return self.put_queue(self.position(), &settings.options(1), unshaped_kind.as_deref(), &found);
+        let unshaped_kind = settings.carries_unshaped.then(|| self.unshaped_kind(found));
+        let options = settings.options(queues.in_use);
+        if queues.allocated <= 1 {
+            return self.put_queue(self.position(), &options, unshaped_kind.as_deref(), found);
         }
-        if at(&found, self.position()).is_none() {
+        if found.at(self.position()).is_none() {
             tc::put(self.netlink, Object::Qdisc, self.position(), "mq", &Payload::default())?;
         }
-        // A driver may allocate hundreds of queues and use a few. It can start more at any time, with no notice.
-        let in_use = sysfs::transmit_queues_in_use(self.ifindex).unwrap_or(transmit_queues);
-        (1..=transmit_queues).try_for_each(|queue| {
-            let options = settings.options(if queue <= in_use { in_use } else { transmit_queues });
-            self.put_queue(self.queue_position(queue as u16), &options, unshaped_kind.as_deref(), &found)
-        })
+        for queue in 1..=queues.in_use {
+            self.put_queue(self.queue_position(queue as u16), &options, unshaped_kind.as_deref(), found)?;
+        }
+        Ok(())
     }
 
-    fn put_queue(self, queue: Position, fq: &Payload, unshaped_kind: Option<&str>, found: &[Found]) -> io::Result<()> {
+    fn put_queue(
+        self,
+        queue: Position,
+        fq: &Payload,
+        unshaped_kind: Option<&str>,
+        found: &DeviceQdiscs,
+    ) -> io::Result<()> {
         let put =
             |position, kind: &str, options: &Payload| tc::put(self.netlink, Object::Qdisc, position, kind, options);
         let Some(unshaped_kind) = unshaped_kind else { return put(queue, "fq", fq) };
-        let is_new = at(found, queue).is_none();
+        let is_new = found.at(queue).is_none();
         if is_new {
             let mut bands = [UNSHAPED_BAND as u8 - 1; 16];
             bands[FQ_PRIORITY as usize] = SHAPED_BAND as u8 - 1;
             put(queue, "prio", &Payload(priority_map(2, bands)))?;
         }
         put(band(queue, SHAPED_BAND), "fq", fq)?;
-        if is_new || at(found, band(queue, UNSHAPED_BAND)).is_none() {
+        if is_new || found.at(band(queue, UNSHAPED_BAND)).is_none() {
             put(band(queue, UNSHAPED_BAND), unshaped_kind, &Payload::default())?;
         }
         Ok(())
     }
 
     /// The kind that the kernel gave this device, or else the one that it would give now.
-    fn unshaped_kind(self, found: &[Found]) -> String {
+    fn unshaped_kind(self, found: &DeviceQdiscs) -> String {
         let prios = self.queues(found).into_iter().filter(|queue| queue.kind == "prio");
-        let carried_over = prios.filter_map(|prio| at(found, band(prio.position, UNSHAPED_BAND)));
+        let carried_over = prios.filter_map(|prio| found.at(band(prio.position, UNSHAPED_BAND)));
         let kernels_own = found.iter().filter(|qdisc| qdisc.position.handle == 0 && qdisc.kind != "mq");
         let kind = carried_over.chain(kernels_own).next().map(|qdisc| qdisc.kind.clone());
         // Only the first network namespace has this file.
@@ -119,24 +141,36 @@ impl Root<'_> {
         .to_owned()
     }
 
-    /// Whether each queue has all its qdiscs. `found` are those of this device.
-    pub(super) fn has_whole_fq_tree(self, found: &[Found]) -> bool {
-        self.queues(found).into_iter().all(|queue| {
-            let Position { parent, handle, .. } = queue.position;
-            let is_ours = parent == tc::ROOT || handle == self.queue_position(parent as u16).handle;
-            let has_unshaped_band = queue.kind == "fq" || at(found, band(queue.position, UNSHAPED_BAND)).is_some();
-            is_ours && has_unshaped_band && fq_of(queue, found).is_some()
-        })
+    /// Whether each queue in use has all its qdiscs.
+    pub(super) fn has_whole_fq_tree(self, found: &DeviceQdiscs, queues_in_use: u32) -> bool {
+        let is_whole = |position| {
+            let Some(queue) = found.at(position) else { return false };
+            let has_unshaped_band = queue.kind == "fq" || found.at(band(position, UNSHAPED_BAND)).is_some();
+            has_unshaped_band && fq_of(queue, found).is_some()
+        };
+        match found.at(self.position()) {
+            Some(root) if root.kind == "mq" => {
+                (1..=queues_in_use).all(|queue| is_whole(self.queue_position(queue as u16)))
+            }
+            _ => is_whole(self.position()),
+        }
     }
 
-    /// The qdiscs that hold shaped packets. `found` are those of this device.
-    pub(super) fn fqs(self, found: &[Found]) -> Vec<&Found> {
+    /// Of a tree that holds packets: whether they are all in the bands for unshaped traffic.
+    pub(super) fn holds_only_unshaped_packets(self) -> io::Result<bool> {
+        let mut bands = tc::list(self.netlink, Object::Class, self.ifindex, 0)?;
+        bands.retain(|class| class.kind == "prio" && class.position.handle & 0xffff == SHAPED_BAND);
+        Ok(!bands.is_empty() && bands.iter().all(|band| QueueStatistics::of(band).packets == 0))
+    }
+
+    /// The qdiscs that hold shaped packets.
+    pub(super) fn fqs(self, found: &DeviceQdiscs) -> Vec<&Found> {
         self.queues(found).into_iter().filter_map(|queue| fq_of(queue, found)).collect()
     }
 
     /// The topmost qdisc of each transmit queue, if the root is ours.
-    fn queues(self, found: &[Found]) -> Vec<&Found> {
-        match at(found, self.position()) {
+    fn queues(self, found: &DeviceQdiscs) -> Vec<&Found> {
+        match found.at(self.position()) {
             Some(root) if root.kind == "mq" => {
                 found.iter().filter(|qdisc| qdisc.position.parent >> 16 == self.handle(0) >> 16).collect()
             }
@@ -149,19 +183,13 @@ impl Root<'_> {
     }
 }
 
-/// A `position` without a handle finds any qdisc under its parent.
-fn at(found: &[Found], position: Position) -> Option<&Found> {
-    let qdisc = found.iter().find(|qdisc| qdisc.position.parent == position.parent)?;
-    (position.handle == 0 || position.handle == qdisc.position.handle).then_some(qdisc)
-}
-
 /// The kernel chooses the handle.
 fn band(prio: Position, band: u32) -> Position {
     Position::new(prio.ifindex, prio.handle | band, 0)
 }
 
-fn fq_of<'a>(queue: &'a Found, found: &'a [Found]) -> Option<&'a Found> {
-    let holder = if queue.kind == "prio" { at(found, band(queue.position, SHAPED_BAND))? } else { queue };
+fn fq_of<'a>(queue: &'a Found, found: &'a DeviceQdiscs) -> Option<&'a Found> {
+    let holder = if queue.kind == "prio" { found.at(band(queue.position, SHAPED_BAND))? } else { queue };
     (holder.kind == "fq").then_some(holder)
 }
 

@@ -3,12 +3,18 @@
 //! Messages stay bytes, and callers pick out the attributes that they need. So one that sluis has no use for,
 //! such as an alias that is not UTF-8, can never make a whole reply unreadable.
 
-use std::{io, thread, time::Duration};
+use std::{
+    hash::{BuildHasher, RandomState},
+    io,
+    sync::LazyLock,
+    thread,
+    time::Duration,
+};
 
 use bytemuck::Pod;
 use netlink_packet_core::{
-    DefaultNla, Emitable, NLA_F_NESTED, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
-    NetlinkBuffer, NetlinkHeader, NlasIterator,
+    DefaultNla, Emitable, NLA_F_NESTED, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_ECHO, NLM_F_REQUEST, NLMSG_DONE,
+    NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NlasIterator,
 };
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
@@ -19,6 +25,13 @@ const NLMSGERR_ATTR_MSG: u16 = 1;
 const RETRIES_AFTER_FAILURE: u32 = 3;
 const RETRIES_AFTER_CHANGE: u32 = 1000;
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
+/// The kernel cuts a dump into datagrams as large as the reader's buffer, up to this. For each one it walks
+/// its list from the start.
+const DUMP_DATAGRAM_BYTES: usize = 32 << 10;
+
+/// Of every request of this process. The kernel repeats it in the notifications that a request causes, and
+/// puts 0 in its own.
+pub(super) static OWN_SEQUENCE_NUMBER: LazyLock<u32> = LazyLock::new(|| RandomState::new().hash_one(()) as u32 | 1);
 
 /// A message's payload, or the inside of a nested attribute.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -117,7 +130,8 @@ impl Netlink {
 
     /// Asks for one object.
     pub fn get(&self, kind: u16, payload: &Payload) -> io::Result<Payload> {
-        self.exchange(kind, NLM_F_ACK, payload)??.pop().ok_or_else(|| io::ErrorKind::NotFound.into())
+        // A qdisc comes as a notification, which the sender gets only as an echo.
+        self.exchange(kind, NLM_F_ACK | NLM_F_ECHO, payload)??.pop().ok_or_else(|| io::ErrorKind::NotFound.into())
     }
 
     /// The whole list, or an error.
@@ -130,9 +144,17 @@ impl Netlink {
         let mut request = [&[0; HEADER_BYTES][..], &payload.0].concat();
         let mut header = NetlinkHeader::default();
         (header.length, header.message_type, header.flags) = (request.len() as u32, kind, flags | NLM_F_REQUEST);
+        header.sequence_number = *OWN_SEQUENCE_NUMBER;
         header.emit(&mut request);
         self.0.send(&request, 0)?;
-        read_answer(|| Ok(self.0.recv_from_full()?.0))
+        read_answer(|| self.receive())
+    }
+
+    fn receive(&self) -> io::Result<Vec<u8>> {
+        let length_bytes = self.0.recv(&mut &mut [0; 0][..], libc::MSG_PEEK | libc::MSG_TRUNC)?;
+        let mut datagram = Vec::with_capacity(length_bytes.max(DUMP_DATAGRAM_BYTES));
+        self.0.recv(&mut datagram, 0)?;
+        Ok(datagram)
     }
 }
 

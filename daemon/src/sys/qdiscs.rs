@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{
     netlink::{Netlink, Payload},
+    qdisc_dump::{DeviceQdiscs, QdiscDump},
     tc::{self, Found, Object, Position},
 };
 use crate::interface::Backend;
@@ -84,18 +85,36 @@ pub struct QueueStatistics {
 }
 
 impl QueueStatistics {
-    fn of(found: &Found) -> Self {
+    pub(super) fn of(found: &Found) -> Self {
         found.attributes().get(libc::TCA_STATS2).and_then(|all| all.value(TCA_STATS_QUEUE)).unwrap_or_default()
     }
+}
 
-    /// The kernel's counters wrap too.
-    fn plus(self, other: Self) -> Self {
-        Self {
-            packets: self.packets.wrapping_add(other.packets),
-            backlog_bytes: self.backlog_bytes.wrapping_add(other.backlog_bytes),
-            drops: self.drops.wrapping_add(other.drops),
-        }
+/// The back end of the device's root qdisc, if that has our handle.
+pub fn root_backend(netlink: &Netlink, ifindex: u32) -> io::Result<Option<Backend>> {
+    let Some(root) = tc::qdisc_at(netlink, ifindex, tc::ROOT)? else { return Ok(None) };
+    let has_its_handle = |backend: &Backend| root.position.handle >> 16 == u32::from(root_major(*backend, ifindex));
+    Ok([Backend::Fq, Backend::Htb].into_iter().find(has_its_handle))
+}
+
+/// By ifindex, the shaped packets that our qdiscs have dropped; 0 for a device that has another root qdisc, or
+/// has gone. It takes one dump, or none if there are no `devices`.
+pub fn dropped_packets(
+    netlink: &Netlink,
+    devices: impl IntoIterator<Item = (u32, Backend)>,
+) -> io::Result<HashMap<u32, u64>> {
+    let dump = QdiscDump::default();
+    let mut drops = HashMap::new();
+    for (ifindex, backend) in devices {
+        let root = Root { netlink, ifindex, backend };
+        let found = dump.of_device(netlink, ifindex)?;
+        let holders = match backend {
+            Backend::Fq => root.fqs(found),
+            Backend::Htb => Vec::from_iter(found.at(root.position())),
+        };
+        drops.insert(ifindex, holders.into_iter().map(|qdisc| u64::from(QueueStatistics::of(qdisc).drops)).sum());
     }
+    Ok(drops)
 }
 
 /// Our root qdisc on one device.
@@ -115,27 +134,21 @@ impl Root<'_> {
         Position::new(self.ifindex, tc::ROOT, self.handle(0))
     }
 
-    /// All that the device has.
-    pub(super) fn qdiscs(self) -> io::Result<Vec<Found>> {
-        tc::list(self.netlink, Object::Qdisc, self.ifindex, 0)
+    /// Not if the device has another root qdisc, or has gone.
+    pub fn holds_shaped_packets(self) -> io::Result<bool> {
+        let Some(root) = tc::qdisc_at(self.netlink, self.ifindex, tc::ROOT)? else { return Ok(false) };
+        if root.position.handle != self.handle(0) || QueueStatistics::of(&root).packets == 0 {
+            return Ok(false);
+        }
+        Ok(self.backend == Backend::Htb || !self.holds_only_unshaped_packets()?)
     }
 
-    fn is(self, qdisc: &Found) -> bool {
-        qdisc.position.parent == tc::ROOT && qdisc.position.handle == self.handle(0)
-    }
-
-    /// Of the qdiscs that hold shaped packets. `None` if the device has another root qdisc, or has gone.
-    pub fn statistics(self) -> io::Result<Option<QueueStatistics>> {
-        let found = self.qdiscs()?;
-        let Some(root) = found.iter().find(|qdisc| self.is(qdisc)) else { return Ok(None) };
-        let holders = if self.backend == Backend::Fq { self.fqs(&found) } else { vec![root] };
-        Ok(Some(holders.into_iter().map(QueueStatistics::of).fold(QueueStatistics::default(), QueueStatistics::plus)))
-    }
-
-    /// Whether it stands whole among `qdiscs`, which may be those of all devices.
-    pub fn is_among(self, qdiscs: &[Found]) -> bool {
-        let found: Vec<_> = qdiscs.iter().filter(|qdisc| qdisc.position.ifindex == self.ifindex).cloned().collect();
-        found.iter().any(|qdisc| self.is(qdisc)) && (self.backend == Backend::Htb || self.has_whole_fq_tree(&found))
+    /// Whether it stands whole among the qdiscs of its device. This does not look at HTB's classes.
+    pub fn is_among(self, found: &DeviceQdiscs, queues_in_use: u32) -> bool {
+        match self.backend {
+            Backend::Fq => self.has_whole_fq_tree(found, queues_in_use),
+            Backend::Htb => found.at(self.position()).is_some(),
+        }
     }
 
     /// Brings the device's default qdisc back.
@@ -188,10 +201,9 @@ impl Root<'_> {
 
     /// By minor number: the parent's, and the statistics.
     pub fn classes(self) -> io::Result<HashMap<u16, (u16, QueueStatistics)>> {
-        let classes = tc::list(self.netlink, Object::Class, self.ifindex, 0)?;
-        // The queue of a leaf can have a class of its own.
-        let ours = classes.iter().filter(|class| class.position.handle >> 16 == self.handle(0) >> 16);
-        Ok(ours
+        let classes = tc::list(self.netlink, Object::Class, self.ifindex, self.handle(0))?;
+        Ok(classes
+            .iter()
             .map(|class| (class.position.handle as u16, (class.position.parent as u16, QueueStatistics::of(class))))
             .collect())
     }

@@ -69,6 +69,12 @@ pub struct Found {
 }
 
 impl Found {
+    fn read(message: Payload) -> Option<Self> {
+        let (position, attributes) = message.split::<Position>()?;
+        let kind = attributes.text(libc::TCA_KIND)?;
+        Some(Self { position, kind, message })
+    }
+
     pub fn attributes(&self) -> Attributes<'_> {
         self.message.split::<Position>().map(|(_, attributes)| attributes).unwrap_or_default()
     }
@@ -83,15 +89,12 @@ impl Found {
     }
 }
 
-/// Filters are listed for one `parent`; qdiscs and classes ignore it.
+/// Filters are listed for one `parent`, and classes for one qdisc, or for all if it is 0. Qdiscs are always
+/// those of all devices.
 pub fn list(netlink: &Netlink, object: Object, ifindex: u32, parent: u32) -> io::Result<Vec<Found>> {
+    log::trace!("netlink dump: {object:?}");
     let replies = netlink.dump(object.new_message() + 2, &Payload::with_header(&Position::new(ifindex, parent, 0)))?;
-    let read = |message: Payload| {
-        let (position, attributes) = message.split::<Position>()?;
-        let kind = attributes.text(libc::TCA_KIND)?;
-        [ALL_DEVICES, position.ifindex].contains(&ifindex).then_some(Found { position, kind, message })
-    };
-    Ok(replies.into_iter().filter_map(read).collect())
+    Ok(replies.into_iter().filter_map(Found::read).collect())
 }
 
 /// The handle that `alias` stands for among the filters with the parent, chain and priority of `filter`.
@@ -101,8 +104,14 @@ pub fn resolve_filter_handle(netlink: &Netlink, filter: &Found, alias: u32) -> i
     Ok(reply.split::<Position>().ok_or(io::ErrorKind::InvalidData)?.0.handle)
 }
 
+/// `None` also if the device has gone. The kernel sends the answer to all who listen for changes of qdiscs, so
+/// this is not for polling an idle device.
 pub fn qdisc_at(netlink: &Netlink, ifindex: u32, parent: u32) -> io::Result<Option<Found>> {
-    Ok(list(netlink, Object::Qdisc, ifindex, 0)?.into_iter().find(|qdisc| qdisc.position.parent == parent))
+    match netlink.get(libc::RTM_GETQDISC, &Payload::with_header(&Position::new(ifindex, parent, 0))) {
+        Ok(reply) => Ok(Found::read(reply)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound || error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
+        Err(error) => Err(error),
+    }
 }
 
 /// Fails if something is there already.

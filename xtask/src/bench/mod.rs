@@ -8,6 +8,7 @@ mod cost;
 mod cpus;
 mod memory;
 mod plot;
+mod qdiscs;
 mod saving;
 mod shaping;
 mod spread;
@@ -48,6 +49,8 @@ enum Section {
     Control,
     /// Small changes beside a million subscribers or a thousand interfaces, and many blocks at once
     Changes,
+    /// Setting qdiscs up, changing and removing them; fq on Linux 6.12 in QEMU
+    Qdiscs,
     /// Time and memory for 100,000 and 1,000,000 subscribers
     Subscribers,
     /// What saving the counters of a million subscribers costs
@@ -66,7 +69,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         return sections.iter().try_for_each(|section| section.measure(&arguments.only));
     }
     let (this, sluis) = (env::current_exe()?, build::sluis(Profile::Release)?);
-    tools::install_missing(&[tools::IP, tools::IPERF3, tools::PING, tools::NFT, tools::IPTABLES])?;
+    tools::install_missing(&[tools::IP, tools::IPERF3, tools::PING, tools::NFT, tools::IPTABLES, tools::ETHTOOL])?;
     tools::provide_redis()?;
     std::fs::create_dir_all(results_folder())?;
     for &section in sections {
@@ -76,6 +79,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             // Minimal kernels have neither the peers nor netem.
             Section::Shaping => Machine::prepare(Kernel::Linux6_12)?.run(&this, &words, &[], &sluis, Clock::Counted)?,
             _ => ensure!(root::isolated(&this, &sluis).args(words).status()?.success(), "{} failed", name.get_name()),
+        }
+        // Its part on fq needs two CPUs: one sends while the other sets the qdiscs up.
+        if section == Section::Qdiscs {
+            Machine::prepare(Kernel::Linux6_12)?.run(&this, &words, &[], &sluis, Clock::Real)?;
         }
     }
     Ok(())
@@ -93,6 +100,7 @@ impl Section {
             Self::Memory => memory::run(),
             Self::Control => control::run(),
             Self::Changes => changes::run(),
+            Self::Qdiscs => qdiscs::run(),
             Self::Subscribers => subscribers::run(),
             Self::Saving => saving::run(),
             Self::Cluster => cluster::run(),

@@ -1,6 +1,6 @@
 //! Finds a key's slot, in two steps, so that the caller can read the clock while the memory answers.
 
-use super::{Blocks, Fingerprint, FlowTable, Owner, SET_SLOTS, Slot};
+use super::{Blocks, Fingerprint, FlowTable, Keying, Owner, SET_SLOTS, Slot};
 use crate::{
     error::Result,
     hash::{KEY_WORDS, reduce},
@@ -32,11 +32,33 @@ enum Candidate<'t> {
     AllBusy,
 }
 
+impl Keying {
+    /// Each slot that a key with this hash may take. In a small table, some come twice.
+    pub fn slots_open_to(&self, hash: u64) -> impl Iterator<Item = u32> {
+        let fingerprint = Fingerprint::of_hash(hash);
+        let sets =
+            core::iter::successors(Some(self.first_set(hash)), move |&set| Some(self.next_set(fingerprint, set)));
+        sets.take(SEARCHED_SETS as usize).flat_map(|set| set * SET_SLOTS..(set + 1) * SET_SLOTS)
+    }
+
+    #[inline(always)]
+    fn first_set(&self, hash: u64) -> u32 {
+        reduce((hash >> 32) as u32, self.slots / SET_SLOTS)
+    }
+
+    #[inline(always)]
+    fn next_set(&self, fingerprint: Fingerprint, set: u32) -> u32 {
+        let sets = self.slots / SET_SLOTS;
+        let next = set + reduce(fingerprint.0 as u32, (sets / 2).min(STRIDES)) * 2 + 1;
+        next - if next >= sets { sets } else { 0 }
+    }
+}
+
 impl<'t, B: Blocks<'t>> Search<'t, B> {
     #[inline(always)]
     pub fn start(table: FlowTable<'t, B>, hash: u64, key: [u64; KEY_WORDS]) -> Result<Self> {
         let fingerprint = Fingerprint::of_hash(hash);
-        let first = reduce((hash >> 32) as u32, table.keying.slots / SET_SLOTS);
+        let first = table.keying.first_set(hash);
         let first_set = table.set(first)?;
         first_set[0].start_fetching();
         Ok(Self { table, key, fingerprint, first, first_set })
@@ -75,7 +97,6 @@ impl<'t, B: Blocks<'t>> Search<'t, B> {
     /// The choice does not depend on the time, so CPUs that race for one new key meet in one slot.
     #[inline(always)]
     fn best_candidate(&self, meter: &Meter) -> Result<Candidate<'t>> {
-        let sets = self.table.keying.slots / SET_SLOTS;
         let mut set = self.first;
         let (mut idlest_index, mut idlest_owner, mut idlest_tokens) = (0, Owner::NOBODY, -1);
         for step in 0..SEARCHED_SETS {
@@ -95,8 +116,7 @@ impl<'t, B: Blocks<'t>> Search<'t, B> {
                     (idlest_index, idlest_owner, idlest_tokens) = (index, owner, idle_tokens);
                 }
             }
-            set += reduce(self.fingerprint.0 as u32, (sets / 2).min(STRIDES)) * 2 + 1;
-            set -= if set >= sets { sets } else { 0 };
+            set = self.table.keying.next_set(self.fingerprint, set);
         }
         if idlest_tokens < 0 {
             return Ok(Candidate::AllBusy);

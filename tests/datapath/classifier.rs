@@ -174,7 +174,7 @@ proptest! {
     fn the_first_matching_rule_takes_the_packet(rules in prop::collection::vec(rule(), 1..300), packets in prop::collection::vec(packet(), 200)) {
         let mut twin = Twin::tc(&rules.iter().map(Rule::keys).collect::<Vec<_>>());
         for packet in packets {
-            prop_assert_eq!(twin.taker(packet.frame()), rules.iter().position(|rule| rule.matches(&packet)), "{:?}", packet);
+            prop_assert_eq!(twin.matched_rule(packet.frame()), rules.iter().position(|rule| rule.matches(&packet)), "{:?}", packet);
         }
     }
 
@@ -183,7 +183,7 @@ proptest! {
         let mut twin = Twin::tc(&rules.iter().map(Rule::keys).collect::<Vec<_>>());
         prop_assume!(twin.host.compiled.features.is_flat());
         for packet in packets {
-            prop_assert_eq!(twin.taker(packet.frame()), rules.iter().position(|rule| rule.matches(&packet)), "{:?}", packet);
+            prop_assert_eq!(twin.matched_rule(packet.frame()), rules.iter().position(|rule| rule.matches(&packet)), "{:?}", packet);
         }
     }
 }
@@ -202,14 +202,14 @@ fn a_rule_without_match_takes_all_only_where_it_runs_and_is_first() {
         sluis::store::user_files::parse_policy(&text.concat()).unwrap_or_else(|errors| panic!("{errors}")).policy;
     let interfaces = [1, 2, 3].map(|index| Interface::ethernet(index, &format!("e{index}")));
     let simulation = Simulation::new(&policy, &interfaces);
-    let taker = |ifindex, direction, port| {
+    let matched_rule = |ifindex, direction, port| {
         let bytes = Ip::udp("10.0.0.1", "10.0.0.2", 1, port, 100).frame();
         simulation.decide(&mut HostFrame::new(bytes, ifindex), direction, 0);
         simulation.last_match().map(|case| rules[case.rule_index as usize].0)
     };
-    assert_eq!([1, 2, 3].map(|ifindex| taker(ifindex, Direction::Egress, 53)), [Some("out"); 3]);
-    assert_eq!([1, 2, 3].map(|ifindex| taker(ifindex, Direction::Ingress, 53)), [Some("in"), None, Some("dns")]);
-    assert_eq!(taker(3, Direction::Ingress, 54), Some("in"));
+    assert_eq!([1, 2, 3].map(|ifindex| matched_rule(ifindex, Direction::Egress, 53)), [Some("out"); 3]);
+    assert_eq!([1, 2, 3].map(|ifindex| matched_rule(ifindex, Direction::Ingress, 53)), [Some("in"), None, Some("dns")]);
+    assert_eq!(matched_rule(3, Direction::Ingress, 54), Some("in"));
 }
 
 #[test]

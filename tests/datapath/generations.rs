@@ -23,9 +23,9 @@ fn packets_see_new_tables_at_their_commit_and_never_before() {
         compiled.features.has_virtual_clock = true;
         assert!(kernel.spec.fits(&compiled.tables()));
 
-        drop(kernel.stage(&compiled.tables()).unwrap());
+        drop(kernel.write_generation(&compiled.tables()).unwrap());
         assert_eq!(dropped_ports(kernel.program(KIND).unwrap()), [port - 1]);
-        kernel.stage(&compiled.tables()).unwrap().commit().unwrap();
+        kernel.write_generation(&compiled.tables()).unwrap().commit().unwrap();
         assert_eq!(dropped_ports(kernel.program(KIND).unwrap()), [port]);
     }
 }

@@ -101,9 +101,9 @@ fn ports_are_those_of_tcp_udp_and_sctp_and_syn_opens_a_connection() {
     let tcp = |flags| Ip::tcp("10.0.0.1", "10.0.0.2", 53, 9, flags, 0).frame();
     let other =
         |protocol| Ip::other("10.0.0.1", "10.0.0.2", protocol, &[0, 53, 0, 53, 0, 0, 0, 0, 0, 0, 0, 0, 2, 2]).frame();
-    let takers = [tcp(0x02), tcp(0xc2), tcp(0x12), tcp(0x10), other(132), other(1), other(47)]
+    let matched_rules = [tcp(0x02), tcp(0xc2), tcp(0x12), tcp(0x10), other(132), other(1), other(47)]
         .map(|frame| twin.rule_for(&frame));
-    assert_eq!(takers, [Some(0), Some(0), Some(1), Some(1), Some(1), None, None]);
+    assert_eq!(matched_rules, [Some(0), Some(0), Some(1), Some(1), Some(1), None, None]);
 }
 
 #[test]
@@ -114,9 +114,9 @@ fn fragments_are_all_charged_and_payload_is_never_read_as_ports() {
                 // The payload spells the other port, wherever a fragment may start.
                 let decoy = (107 - port).to_be_bytes();
                 datagram.0[48..].chunks_exact_mut(2).for_each(|pair| pair.copy_from_slice(&decoy));
-                let takers: Vec<_> =
+                let matched_rules: Vec<_> =
                     datagram.fragments(id, 1448).iter().map(|fragment| twin.rule_for(&fragment.frame())).collect();
-                assert_eq!(takers, [expected; 3]);
+                assert_eq!(matched_rules, [expected; 3]);
             }
         }
         assert_eq!(twin.host.totals().unparsable.packets, 0);

@@ -40,11 +40,11 @@ fn all_prefixes_share_one_bucket_the_longest_wins_and_rules_come_first() {
         assert_eq!((twin.counters(0).conform.packets, twin.host.totals().unmatched.packets), (12, 12));
 
         let pages = twin.kernel.maps.account_pages().unwrap();
-        for side in
+        for of_direction in
             pages[0][..2].iter().map(|account| &account.directions[usize::from(program == ProgramKind::TcEgress)])
         {
             assert_eq!(
-                [&side.passed.bytes, &side.dropped.packets].map(|word| word.get() as usize),
+                [&of_direction.passed.bytes, &of_direction.dropped.packets].map(|word| word.get() as usize),
                 [1000 * burst, 12 - burst]
             );
         }

@@ -137,16 +137,16 @@ impl Twin {
 
     /// The position of the rule that takes the frame.
     #[track_caller]
-    pub fn taker(&mut self, frame: HostFrame) -> Option<usize> {
+    pub fn matched_rule(&mut self, frame: HostFrame) -> Option<usize> {
         let before: Vec<_> = (0..self.host.compiled.rules.len()).map(|position| self.host.counters(position)).collect();
         self.send_frame(frame);
-        let taker = (0..before.len()).find(|&position| self.host.counters(position) != before[position]);
-        taker.inspect(|&position| _ = self.counters(position))
+        let matched_rule = (0..before.len()).find(|&position| self.host.counters(position) != before[position]);
+        matched_rule.inspect(|&position| _ = self.counters(position))
     }
 
     #[track_caller]
     pub fn rule_for(&mut self, bytes: &[u8]) -> Option<usize> {
-        self.taker(Self::frame(bytes.to_vec()))
+        self.matched_rule(Self::frame(bytes.to_vec()))
     }
 
     #[track_caller]

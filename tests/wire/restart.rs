@@ -120,13 +120,13 @@ fn state_of_another_format_is_not_adopted_and_its_limits_stay() {
     let policy = rule("test", "rx0", "ingress", TEN_FRAMES);
     let mut sluis = Instance::running(&network.receiver.namespace, &policy);
     sluis.stop_with(Signal::USR2);
-    let [record, format, counters, totals] =
+    let [journal, format, counters, totals] =
         ["kernel.json", "bpf/format", "bpf/COUNTERS", "bpf/TOTALS"].map(|name| sluis.state_dir().join(name));
 
-    let saved = fs::read_to_string(&record).unwrap();
-    fs::write(&record, saved.replacen(r#""format":1"#, r#""format":99"#, 1)).unwrap();
+    let saved = fs::read_to_string(&journal).unwrap();
+    fs::write(&journal, saved.replacen(r#""format":1"#, r#""format":99"#, 1)).unwrap();
     sluis.try_run(&policy).failure(1, "has format 99");
-    fs::write(&record, saved).unwrap();
+    fs::write(&journal, saved).unwrap();
     let set_format = |number| fs::remove_file(&format).and_then(|()| symlink(number, &format)).unwrap();
     set_format("99");
     sluis.try_run(&policy).failure(1, "has format 99");

@@ -224,20 +224,20 @@ fn a_file_that_cannot_be_read_is_set_aside_and_named_and_never_deleted() {
 }
 
 #[test]
-fn a_lost_record_loses_neither_limits_nor_counters_and_off_still_removes_all() {
+fn a_lost_journal_loses_neither_limits_nor_counters_and_off_still_removes_all() {
     let shapers =
         ["ingress", "egress"].map(|way| rule(way, "rx0", way, "match = { port = 2 }; cir = '1mbit'; exceed = 'shape'"));
     let policy = format!("{POLICY}[interface.rx0]\nshaper = 'htb'\n{}", shapers.concat());
     let damages: [fn(PathBuf); 2] = [|file| fs::remove_file(file).unwrap(), |file| fs::write(file, "{\"form").unwrap()];
-    // Format 1 has no record among its pins.
-    for (damage, has_pinned_record) in damages.into_iter().flat_map(|damage| [(damage, true), (damage, false)]) {
+    // Format 1 has no journal among its pins.
+    for (damage, has_pinned_journal) in damages.into_iter().flat_map(|damage| [(damage, true), (damage, false)]) {
         let network = Network::pair();
         let untouched = configuration(&network.receiver.namespace, "rx0");
         let (mut sluis, _) = with_subscribers(&network);
         let crash_and_damage = |sluis: &mut Instance| {
             sluis.stop_with(Signal::KILL);
             damage(sluis.state_dir().join("kernel.json"));
-            if !has_pinned_record {
+            if !has_pinned_journal {
                 fs::remove_file(sluis.state_dir().join("bpf/record")).unwrap();
             }
         };
@@ -245,9 +245,9 @@ fn a_lost_record_loses_neither_limits_nor_counters_and_off_still_removes_all() {
         udp::send(&network, [Flow::burst(1, 4), Flow::burst(2, 3)]);
         crash_and_damage(&mut sluis);
         sluis.start(&policy);
-        assert_eq!(received_of(&network, 20), if has_pinned_record { 6 } else { 10 });
+        assert_eq!(received_of(&network, 20), if has_pinned_journal { 6 } else { 10 });
         assert_eq!(uploaded(&sluis).iter().sum::<u64>(), 24);
-        assert_eq!(sluis_lab::daemon::passed(&sluis.rule("ingress")), if has_pinned_record { 3 } else { 0 });
+        assert_eq!(sluis_lab::daemon::passed(&sluis.rule("ingress")), if has_pinned_journal { 3 } else { 0 });
 
         crash_and_damage(&mut sluis);
         sluis.sluis("off").success();

@@ -43,7 +43,7 @@ pub enum Command {
         /// A TOML file, or a folder of them
         policy: PathBuf,
     },
-    /// Switch the daemon to a policy, and show what changes
+    /// Apply a policy, and show what changes
     Apply(ApplyArguments),
     /// Keep a policy that was applied with --confirm
     Confirm,

@@ -29,7 +29,8 @@ pub fn of_nodes(policy: &Policy, hierarchy: &Hierarchy) -> Vec<ClassParams> {
     for (index, group) in hierarchy.nodes.iter().enumerate().filter(|(_, node)| !node.children.is_empty()) {
         let children = || group.children.iter().map(|&child| &hierarchy.nodes[child]);
         let priorities: BTreeSet<u8> = children().map(|child| child.priority).collect();
-        let all_weights_bps = children().map(|child| child.weight_bps * u64::from(child.members)).sum::<u64>().max(1);
+        let all_weights_bps =
+            children().map(|child| child.weight_bps * u64::from(child.subscriber_count)).sum::<u64>().max(1);
         let depth_bits =
             policy.entry(group.entry).limit().map_or(1, |limit| group.bursts(limit, STANDARD_FRAME_BYTES).1);
 

@@ -48,7 +48,7 @@ const HEADROOM_BYTES: u32 = 128;
 const MAX_QUANTUM_BYTES: f64 = 1e7;
 
 /// The run of class numbers that one node of the hierarchy needs.
-pub struct ClassBlock {
+pub struct HtbClassRange {
     pub node: usize,
     /// It keeps its classes, and the packets in them, while this and its size stay the same.
     pub name: String,
@@ -57,14 +57,14 @@ pub struct ClassBlock {
     pub first: u32,
 }
 
-impl ClassBlock {
+impl HtbClassRange {
     pub fn count(&self) -> u32 {
         1 + self.keys.map_or(0, |keys| CLASSES_PER_KEY * (1 + keys))
     }
 }
 
 /// Not placed yet.
-pub fn class_blocks(policy: &Policy, compiled: &Compiled, machine: &Machine) -> Vec<ClassBlock> {
+pub fn htb_class_ranges(policy: &Policy, compiled: &Compiled, machine: &Machine) -> Vec<HtbClassRange> {
     let Compiled { hierarchy, rules, .. } = compiled;
     let on_htb: Vec<bool> = policy.entries().map(|entry| machine.is_on_htb(entry)).collect();
     let is_shaped_tree = |node| hierarchy.ancestors(node).last().is_some_and(|root| hierarchy.nodes[root].shapes);
@@ -79,14 +79,16 @@ pub fn class_blocks(policy: &Policy, compiled: &Compiled, machine: &Machine) -> 
         |node: &Node| node.shapes && matches!(policy.entry(node.entry), Entry::Plan(plan, _) if !plan.is_own());
     let shaped_classes = leaves.iter().filter(|&&leaf| shares_slots(&hierarchy.nodes[leaf])).count();
     let most_htb_slots = (HTB_SLOTS_IN_ALL / (shaped_classes as u32).next_power_of_two()).max(1);
-    let block = |index: usize| {
+    let range = |index: usize| {
         let node = &hierarchy.nodes[index];
         let keys = match policy.entry(node.entry) {
             Entry::Group(_) => None,
             _ if !node.shapes => Some(0),
             Entry::Rule(_) => Some(rules[node.entry].keying.slots),
             Entry::Plan(plan, _) if plan.is_own() => Some(1),
-            Entry::Plan(..) => Some((2 * node.members).next_power_of_two().max(USUAL_HTB_SLOTS).min(most_htb_slots)),
+            Entry::Plan(..) => {
+                Some((2 * node.subscriber_count).next_power_of_two().max(USUAL_HTB_SLOTS).min(most_htb_slots))
+            }
         };
         // HTB cannot move a class to another parent.
         let path: Vec<_> = [node.entry]
@@ -94,15 +96,15 @@ pub fn class_blocks(policy: &Policy, compiled: &Compiled, machine: &Machine) -> 
             .chain(hierarchy.ancestors(index))
             .map(|entry| policy.entry(entry).id().encode())
             .collect();
-        ClassBlock { node: index, name: path.join("\n"), keys, first: 0 }
+        HtbClassRange { node: index, name: path.join("\n"), keys, first: 0 }
     };
-    groups.into_iter().chain(leaves).map(block).collect()
+    groups.into_iter().chain(leaves).map(range).collect()
 }
 
 pub struct Builder<'a> {
     policy: &'a Policy,
     compiled: &'a Compiled,
-    blocks: HashMap<usize, &'a ClassBlock>,
+    htb_ranges: HashMap<usize, &'a HtbClassRange>,
     /// By leaf: its HTB priority, and its turn as a multiple of the shortest.
     turns: HashMap<usize, (u32, f64)>,
     /// Of any interface that holds packets.
@@ -111,7 +113,7 @@ pub struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(policy: &'a Policy, compiled: &'a Compiled, blocks: &'a [ClassBlock], machine: &Machine) -> Self {
+    pub fn new(policy: &'a Policy, compiled: &'a Compiled, htb_ranges: &'a [HtbClassRange], machine: &Machine) -> Self {
         let has_qdisc = |interface: &&Interface| machine.locations.keys().any(|(index, _)| *index == interface.index);
         let largest_frame_bytes = machine
             .interfaces
@@ -121,12 +123,12 @@ impl<'a> Builder<'a> {
             .max()
             .unwrap_or(0)
             .min(1 << 16);
-        let leaves: Vec<_> = blocks.iter().filter(|block| block.keys.is_some()).map(|block| block.node).collect();
+        let leaves: Vec<_> = htb_ranges.iter().filter(|range| range.keys.is_some()).map(|range| range.node).collect();
         let turns = turns(&compiled.hierarchy, &leaves);
         Self {
             policy,
             compiled,
-            blocks: blocks.iter().map(|block| (block.node, block)).collect(),
+            htb_ranges: htb_ranges.iter().map(|range| (range.node, range)).collect(),
             turns,
             largest_frame_bytes,
             seeds: machine.seeds,
@@ -138,16 +140,16 @@ impl<'a> Builder<'a> {
     pub fn classes(&self, leaf: usize, interfaces: &[&Interface], location: QdiscLocation) -> Vec<(u16, HtbClass)> {
         let Some(interface) = interfaces.last() else { return Vec::new() };
         let Compiled { hierarchy, rules, .. } = self.compiled;
-        let (Some(block), node) = (self.blocks.get(&leaf), &hierarchy.nodes[leaf]) else { return Vec::new() };
+        let (Some(range), node) = (self.htb_ranges.get(&leaf), &hierarchy.nodes[leaf]) else { return Vec::new() };
         let (entry, rule) = (self.policy.entry(node.entry), &rules[node.entry]);
-        let parent_of = |node: usize| hierarchy.nodes[node].parent.map_or(0, |parent| self.blocks[&parent].first);
+        let parent_of = |node: usize| hierarchy.nodes[node].parent.map_or(0, |parent| self.htb_ranges[&parent].first);
         let group = |index: usize| {
             let profiles = &rules[index].profiles;
             let class = shared(&profiles.guarantee, &profiles.committed, parent_of(index), 1.0);
             let [rate_burst_ns, ceil_burst_ns] =
                 [class.rate_burst_ns, class.ceil_burst_ns].map(|ns| ns / HTB_BURST_DIVISOR);
             let class = HtbClass { rate_burst_ns, ceil_burst_ns, ..class };
-            (self.blocks[&index].first, self.with_steady_ceiling(class, index))
+            (self.htb_ranges[&index].first, self.with_steady_ceiling(class, index))
         };
 
         // HTB knows nothing of `overhead`, so its rates are scaled to agree on full frames.
@@ -156,7 +158,7 @@ impl<'a> Builder<'a> {
             frame_bytes + if location.queue(interface).needs_ethernet_header { ETHERNET_HEADER_BYTES } else { 0 };
         let factor =
             entry.limit().map_or(1.0, |limit| f64::from(8 * queued_bytes) / limit.frame_tokens(frame_bytes) as f64);
-        let (profiles, top) = (&rule.profiles, block.first);
+        let (profiles, top) = (&rule.profiles, range.first);
         let ceil = if rule.has_total { &profiles.total } else { &profiles.committed };
         let own_rate = shared(&profiles.committed, &profiles.committed, top, factor);
         let (priority, quanta) = self.turns[&leaf];
@@ -174,7 +176,7 @@ impl<'a> Builder<'a> {
         } else {
             in_group
         };
-        let slots = self.reachable_slots(block, &rule.keying, interfaces).into_iter().chain([SHARED_SLOT]);
+        let slots = self.reachable_slots(range, &rule.keying, interfaces).into_iter().chain([SHARED_SLOT]);
         let own: Vec<_> = if node.parent.is_some() && !rule.has_total {
             // HTB skips turns of a leaf that has classes between it and its siblings.
             let bands = |slot| {
@@ -206,9 +208,9 @@ impl<'a> Builder<'a> {
 
     /// The slots that packets of `interfaces` can have. Only those get classes, since the kernel walks all
     /// classes to add or delete one.
-    fn reachable_slots(&self, block: &ClassBlock, keying: &Keying, interfaces: &[&Interface]) -> Vec<u32> {
+    fn reachable_slots(&self, range: &HtbClassRange, keying: &Keying, interfaces: &[&Interface]) -> Vec<u32> {
         let key_of = |ifindex| Key { ifindex, ..Key::default() };
-        let slot_count = block.keys.unwrap_or(0);
+        let slot_count = range.keys.unwrap_or(0);
         let is_keyed_by_interface_alone = keying.masks == [key_of(u32::MAX); 2];
         if slot_count == 0 || !is_keyed_by_interface_alone {
             return (0..slot_count).collect();

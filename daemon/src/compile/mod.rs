@@ -31,7 +31,7 @@ use self::{
     acl::AclIndex, classifier::ClassifierIndex, queues::QdiscLocations, rows::Rows, subscribers::SubscriberIndex,
 };
 pub use self::{
-    htb::{ClassBlock, class_blocks},
+    htb::{HtbClassRange, htb_class_ranges},
     subscribers::BLANK_CLASSES,
 };
 use crate::{

@@ -7,7 +7,7 @@ use sluis_core::{
     packet::Direction,
 };
 
-use super::{ClassBlock, Compiled, Machine, htb};
+use super::{Compiled, HtbClassRange, Machine, htb};
 use crate::{
     interface::{Backend, Framing, Interface},
     policy::{Entry, Policy, limit::Limit},
@@ -89,8 +89,13 @@ pub(super) fn htb_slots(limit: &Limit, slots: u32) -> u32 {
     })
 }
 
-/// The qdisc that each device needs, by its index. `blocks` have their classes placed.
-pub fn qdiscs(policy: &Policy, compiled: &Compiled, blocks: &[ClassBlock], machine: &Machine) -> BTreeMap<u32, Qdisc> {
+/// The qdisc that each device needs, by its index. `htb_ranges` have their classes placed.
+pub fn qdiscs(
+    policy: &Policy,
+    compiled: &Compiled,
+    htb_ranges: &[HtbClassRange],
+    machine: &Machine,
+) -> BTreeMap<u32, Qdisc> {
     let blank = |location: &QdiscLocation| match location.backend {
         Backend::Fq => Qdisc::Fq(FqSettings {
             packets: 10_000,
@@ -102,7 +107,7 @@ pub fn qdiscs(policy: &Policy, compiled: &Compiled, blocks: &[ClassBlock], machi
     };
     let mut qdiscs: BTreeMap<_, _> =
         machine.locations.values().map(|location| (location.device_index, blank(location))).collect();
-    let builder = htb::Builder::new(policy, compiled, blocks, machine);
+    let builder = htb::Builder::new(policy, compiled, htb_ranges, machine);
     for (index, node) in compiled.hierarchy.nodes.iter().enumerate() {
         let (rule, entry) = (policy.entry(node.entry), &compiled.rules[node.entry]);
         let mut devices = BTreeMap::new();
@@ -112,7 +117,7 @@ pub fn qdiscs(policy: &Policy, compiled: &Compiled, blocks: &[ClassBlock], machi
         for (device_index, (interfaces, location)) in devices {
             match qdiscs.get_mut(&device_index) {
                 Some(Qdisc::Fq(settings)) if rule.holds_packets() => {
-                    widen(settings, entry, node.members + entry.keying.slots)
+                    widen(settings, entry, node.subscriber_count + entry.keying.slots)
                 }
                 Some(Qdisc::Htb(classes)) => classes.extend(builder.classes(index, &interfaces, location)),
                 _ => {}

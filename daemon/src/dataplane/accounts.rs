@@ -51,14 +51,14 @@ struct LastSave {
 }
 
 /// Where the subscribers of a new policy go.
-pub struct Allotment {
+pub struct AccountAllocation {
     /// For each subscriber, the index of its account.
     pub indexes: Arc<[u32]>,
     /// The subscribers whose account has yet to be opened, in the order of their accounts.
     newcomers: Vec<u32>,
 }
 
-impl Allotment {
+impl AccountAllocation {
     pub fn unchanged(indexes: &Arc<[u32]>) -> Self {
         Self { indexes: indexes.clone(), newcomers: Vec::new() }
     }
@@ -107,7 +107,7 @@ impl Accounts {
 
     /// When all accounts are taken, newcomers get those of subscribers who left before this change.
     /// `in_use` are the accounts of the running policy.
-    pub fn allot(&self, subscribers: &Subscribers, in_use: &[u32]) -> Result<Allotment> {
+    pub fn allocate(&self, subscribers: &Subscribers, in_use: &[u32]) -> Result<AccountAllocation> {
         const NONE: u32 = u32::MAX;
         let (mut accounts, mut is_vacated) = (vec![NONE; subscribers.list.len()], Vec::new());
         // Accounts were opened in the order of the ids, so the next one is usually the next subscriber's.
@@ -133,12 +133,12 @@ impl Accounts {
                 free.next().context("there is no room for so many new subscribers at once; apply them in two steps")?;
             accounts[number as usize] = index as u32;
         }
-        Ok(Allotment { indexes: accounts.into(), newcomers })
+        Ok(AccountAllocation { indexes: accounts.into(), newcomers })
     }
 
     /// Touches no account of the running policy.
-    pub fn open(&self, maps: &StateMaps, subscribers: &Subscribers, allotment: &Allotment) -> Result<()> {
-        let indexes = || allotment.newcomers.iter().map(|&number| allotment.indexes[number as usize]);
+    pub fn open(&self, maps: &StateMaps, subscribers: &Subscribers, allocation: &AccountAllocation) -> Result<()> {
+        let indexes = || allocation.newcomers.iter().map(|&number| allocation.indexes[number as usize]);
         let page_count = indexes().max().map_or(0, |last| last / ACCOUNTS_PER_PAGE + 1);
         let missing = self.pages.iter().map_while(OnceLock::get).count() as u32..page_count;
         if !missing.is_empty() {
@@ -155,7 +155,7 @@ impl Accounts {
             last_save.digests.clear();
         }
         let now_unix_ns = SystemTime::UNIX_EPOCH.elapsed().map_or(1, |elapsed| elapsed.as_nanos() as u64);
-        for (index, &number) in indexes().zip(&allotment.newcomers) {
+        for (index, &number) in indexes().zip(&allocation.newcomers) {
             fill(self.account(index), &subscribers.list[number as usize].id, now_unix_ns);
         }
         Ok(())

@@ -119,7 +119,7 @@ impl DataPlane {
                 Err(error) if attachment.program.is_of_detour() => return Err(error),
                 Err(error) => error,
             };
-            self.excuse(next, hook.ifindex, error)?;
+            self.note_fault_or_fail(next, hook.ifindex, error)?;
             next.hooks.remove(&hook);
             if hook.kind.is_xdp() {
                 let hook = Hook { kind: self.tc_kind, ..hook };
@@ -163,8 +163,8 @@ impl DataPlane {
 
     /// In the place of the program that is on a hook of ours.
     pub(super) fn put_dispatcher(&self, hook: Hook, attachment: &Attachment) -> Result<()> {
-        let switched = self.hooks().switch(hook, self.dispatchers[&attachment.program].as_fd());
-        switched.with_context(|| format!("cannot switch the program on {}", attachment.interface))
+        let replaced = self.hooks().replace_program(hook, self.dispatchers[&attachment.program].as_fd());
+        replaced.with_context(|| format!("cannot replace the program on {}", attachment.interface))
     }
 
     fn open_dispatcher(&mut self, kind: ProgramKind) -> Result<()> {

@@ -19,7 +19,7 @@ use sluis_core::{
 
 use super::{DataPlane, Running, id_allocation::Predecessor};
 use crate::{
-    compile::{ClassBlock, queues::Qdisc},
+    compile::{HtbClassRange, queues::Qdisc},
     interface::Backend,
     policy::{Entry, subscribers::OWN_PLAN_PREFIX},
     sys::system::now_ns,
@@ -32,35 +32,36 @@ impl DataPlane {
     /// thinks, and stays so for as long as it lasts. This brings the program's count back in step.
     pub fn follow_htb(&self, is_busy: impl Fn(Entry) -> bool) -> Result<()> {
         let running = self.running()?;
-        let (hierarchy, leaves) = (&running.hierarchy, || running.blocks.iter().filter(|block| block.keys.is_some()));
+        let (hierarchy, leaves) =
+            (&running.hierarchy, || running.htb_ranges.iter().filter(|range| range.keys.is_some()));
         let busy: Vec<_> =
-            leaves().filter(|block| is_busy(running.policy.entry(hierarchy.nodes[block.node].entry))).collect();
+            leaves().filter(|range| is_busy(running.policy.entry(hierarchy.nodes[range.node].entry))).collect();
         if busy.is_empty() {
             return Ok(());
         }
         let (before_ns, backlog_bits) = (now_ns(), self.backlog_bits(running)?);
         let waiting =
-            |block: &ClassBlock, slot| backlog_bits.get(&band_minor(block.first, slot, false)).copied().unwrap_or(0);
+            |range: &HtbClassRange, slot| backlog_bits.get(&band_minor(range.first, slot, false)).copied().unwrap_or(0);
         let mut busy_roots = BTreeSet::new();
-        for block in busy {
-            if let Some(root) = hierarchy.ancestors(block.node).last() {
+        for range in busy {
+            if let Some(root) = hierarchy.ancestors(range.node).last() {
                 busy_roots.insert(root);
                 continue;
             }
             // The level as of before the dump, less what has been charged since: it can only be too low.
-            let supply = running.rules[hierarchy.nodes[block.node].entry].profiles.committed.at(before_ns);
-            self.for_each_queue(running, block, |slot, bucket, _| {
-                let uncharged = waiting(block, slot) + supply.level(bucket);
-                if waiting(block, slot) > 0 && uncharged > 0 {
+            let supply = running.rules[hierarchy.nodes[range.node].entry].profiles.committed.at(before_ns);
+            self.for_each_queue(running, range, |slot, bucket, _| {
+                let uncharged = waiting(range, slot) + supply.level(bucket);
+                if waiting(range, slot) > 0 && uncharged > 0 {
                     supply.charge(bucket, uncharged);
                 }
                 Ok(())
             })?;
         }
         for root in busy_roots.into_iter().filter(|&root| is_in_one_qdisc(running, root)) {
-            let blocks: Vec<_> =
-                leaves().filter(|block| hierarchy.ancestors(block.node).last() == Some(root)).collect();
-            self.follow_tree(running, &blocks, waiting)?;
+            let htb_ranges: Vec<_> =
+                leaves().filter(|range| hierarchy.ancestors(range.node).last() == Some(root)).collect();
+            self.follow_tree(running, &htb_ranges, waiting)?;
         }
         Ok(())
     }
@@ -80,14 +81,14 @@ impl DataPlane {
     fn follow_tree(
         &self,
         running: &Running,
-        blocks: &[&ClassBlock],
-        waiting: impl Fn(&ClassBlock, u32) -> i64,
+        htb_ranges: &[&HtbClassRange],
+        waiting: impl Fn(&HtbClassRange, u32) -> i64,
     ) -> Result<()> {
         let for_each_gap = |visit: &mut dyn FnMut(&ClassState, i64)| {
-            blocks.iter().try_for_each(|block| {
-                self.for_each_queue(running, block, |slot, _, class| {
+            htb_ranges.iter().try_for_each(|range| {
+                self.for_each_queue(running, range, |slot, _, class| {
                     let unsettled = class.map_or(0, |class| class.backlog.unsettled.get() as i64);
-                    visit(class.unwrap_or(&ClassState::default()), unsettled - waiting(block, slot));
+                    visit(class.unwrap_or(&ClassState::default()), unsettled - waiting(range, slot));
                     Ok(())
                 })
             })
@@ -119,15 +120,15 @@ impl DataPlane {
             return Ok(());
         }
         let level = |bucket: &Word| rule.profiles.committed.at(now_ns()).level(bucket).min(0);
-        let blocks: Vec<_> =
-            running.blocks.iter().filter(|block| running.hierarchy.nodes[block.node].entry == entry).collect();
+        let htb_ranges: Vec<_> =
+            running.htb_ranges.iter().filter(|range| running.hierarchy.nodes[range.node].entry == entry).collect();
         let rescale = |bucket: &Word| {
             let level = level(bucket);
             let wait_ns = wait_for(level, old_rate).min(rule.shaping.max_delay_ns);
             refund(bucket, -level - scale(wait_ns, new_rate, NS_PER_S) as i64);
         };
-        for block in &blocks {
-            self.for_each_queue(running, block, |_, bucket, _| {
+        for range in &htb_ranges {
+            self.for_each_queue(running, range, |_, bucket, _| {
                 if wait_for(level(bucket), new_rate) > rule.shaping.max_delay_ns {
                     rescale(bucket);
                 }
@@ -135,7 +136,7 @@ impl DataPlane {
             })?;
         }
         match running.policy.entry(entry) {
-            _ if !blocks.is_empty() => {}
+            _ if !htb_ranges.is_empty() => {}
             Entry::Plan(plan, direction) => {
                 // A plan of its own has one subscriber, who may be among a million.
                 let policy = &running.policy;
@@ -159,15 +160,15 @@ impl DataPlane {
         Ok(())
     }
 
-    /// Visits each key of the block that is in use, with its committed bucket. A rule
+    /// Visits each key of the range that is in use, with its committed bucket. A rule
     /// is one class in its group, which comes with its shared key.
     pub(super) fn for_each_queue(
         &self,
         running: &Running,
-        block: &ClassBlock,
+        range: &HtbClassRange,
         mut visit: impl FnMut(u32, &Word, Option<&ClassState>) -> Result<()>,
     ) -> Result<()> {
-        let entry = running.hierarchy.nodes[block.node].entry;
+        let entry = running.hierarchy.nodes[range.node].entry;
         let (plan, rule) = (running.policy.entry(entry), &running.rules[entry]);
         if !matches!(plan, Entry::Plan(..)) {
             let states = running.maps.rule_states()?;
@@ -177,8 +178,8 @@ impl DataPlane {
             });
         }
         let htb_slots = running.maps.htb_slots()?;
-        for htb_slot in 0..block.keys.unwrap_or(0) {
-            let Some(account) = slot_account(&htb_slots[key_minor(block.first, htb_slot) as usize]) else { continue };
+        for htb_slot in 0..range.keys.unwrap_or(0) {
+            let Some(account) = slot_account(&htb_slots[key_minor(range.first, htb_slot) as usize]) else { continue };
             let subscriber = &self.accounts.account(account).directions[plan.direction() as usize];
             if subscriber.clock_epoch.get() == rule.clock_epoch {
                 visit(htb_slot, subscriber.state.committed(), Some(&subscriber.class_state))?;

@@ -1,4 +1,4 @@
-//! Decides which counters and buckets each rule of a new policy gets. No I/O.
+//! Decides which counters and buckets each entry of a new policy gets. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -9,7 +9,7 @@ use sluis_core::maps::{
 };
 
 use crate::{
-    compile::{BLANK_CLASSES, ClassBlock, Compiled},
+    compile::{BLANK_CLASSES, Compiled, HtbClassRange},
     policy::{Entry, EntryId, Policy},
     store::{clocks::Clocks, journal::Allocation},
 };
@@ -21,7 +21,7 @@ pub struct Predecessor {
     pub profiles: Profiles,
 }
 
-/// What a rule takes over from the running rule of the same name.
+/// What an entry takes over from the running one with the same [`EntryId`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Inheritance {
     Nothing,
@@ -70,19 +70,19 @@ pub fn of_entries(
     policy.entries().map(Entry::id).zip(rules).map(allocate).collect()
 }
 
-/// Gives each block its HTB class numbers. One that has not changed keeps them.
+/// Gives each range its HTB class numbers. One that has not changed keeps them.
 pub fn of_htb_classes(
     running: &BTreeMap<String, (u32, u32)>,
-    blocks: &mut [ClassBlock],
+    htb_ranges: &mut [HtbClassRange],
     compiled: &mut Compiled,
 ) -> Result<()> {
     const END_OF_CLASSES: u32 = 0xffff;
     let taken: BTreeSet<_> = running.values().copied().chain([(0, 1), (END_OF_CLASSES, END_OF_CLASSES)]).collect();
     let mut gaps: Vec<_> = taken.iter().zip(taken.iter().skip(1)).map(|(one, next)| one.1..next.0).collect();
     gaps.retain(|gap| !gap.is_empty());
-    for block in blocks {
-        let count = block.count();
-        block.first = match running.get(&block.name) {
+    for range in htb_ranges {
+        let count = range.count();
+        range.first = match running.get(&range.name) {
             Some(&(first, end)) if end - first == count => first,
             _ => {
                 let gap = gaps.iter_mut().find(|gap| gap.len() >= count as usize);
@@ -92,11 +92,11 @@ pub fn of_htb_classes(
                 gap.start - count
             }
         };
-        match block.node.checked_sub(compiled.rules.len()) {
-            None => compiled.rules[block.node].shaping.first_minor = block.first,
+        match range.node.checked_sub(compiled.rules.len()) {
+            None => compiled.rules[range.node].shaping.first_minor = range.first,
             Some(class) => {
                 let class = &mut compiled.classes[BLANK_CLASSES + class];
-                (class.first_minor, class.htb_slots) = (block.first, block.keys.unwrap_or(0));
+                (class.first_minor, class.htb_slots) = (range.first, range.keys.unwrap_or(0));
             }
         }
     }

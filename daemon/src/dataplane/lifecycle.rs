@@ -52,7 +52,7 @@ impl DataPlane {
         dataplane.clocks = if old_clocks.is_empty() { store.load_clocks() } else { old_clocks };
         // Our first programs will replace those that can tell how the last change ended.
         store.save_clocks(&Clocks::new(), &dataplane.clocks, GenerationId::default())?;
-        dataplane.look_again()?;
+        dataplane.refresh_interfaces()?;
         Ok(dataplane)
     }
 

@@ -32,7 +32,7 @@ use sluis_core::{hash::Seeds, maps::rule::Rule};
 use self::{accounts::Accounts, attach::Attachments};
 use crate::{
     compile::{
-        ClassBlock, Indexes,
+        HtbClassRange, Indexes,
         queues::{Qdisc, QdiscLocations},
     },
     interface::{Backend, Interface},
@@ -65,7 +65,7 @@ pub struct DataPlane {
     running: Option<Running>,
     snapshot: Option<Arc<Snapshot>>,
     pub accounts: Accounts,
-    /// As of the last [`DataPlane::look_again`].
+    /// As of the last [`DataPlane::refresh_interfaces`].
     interfaces: Arc<[Interface]>,
     detour_pairs: BTreeMap<Backend, Pair>,
     /// Whether the next transaction may take the hooks and devices to be as the last one left them.
@@ -77,7 +77,7 @@ pub struct DataPlane {
     installed: qdiscs::Installed,
     /// As of the last look.
     bridges_call_netfilter: bool,
-    precedence: precedence::Rivals,
+    precedence: precedence::ForeignPrograms,
     /// Their count, and when it last grew.
     failed_lookups: Option<(u64, Instant)>,
 }
@@ -95,7 +95,7 @@ struct Running {
     /// One for each of the policy's entries.
     rules: Vec<Rule>,
     hierarchy: Hierarchy,
-    blocks: Vec<ClassBlock>,
+    htb_ranges: Vec<HtbClassRange>,
     /// For each subscriber, the index of its account.
     account_indexes: Arc<[u32]>,
     maps: Arc<StateMaps>,
@@ -154,7 +154,7 @@ impl DataPlane {
             damaged_qdiscs: BTreeSet::new(),
             installed: qdiscs::Installed::default(),
             bridges_call_netfilter: interfaces::bridges_call_netfilter(),
-            precedence: precedence::Rivals::default(),
+            precedence: precedence::ForeignPrograms::default(),
             failed_lookups: None,
         })
     }
@@ -165,7 +165,7 @@ impl DataPlane {
 
     /// Makes the next change start from the interfaces, hooks and devices as the kernel has them now. An
     /// override or a controller's change does without this, and so asks the kernel nothing about them.
-    pub fn look_again(&mut self) -> Result<()> {
+    pub fn refresh_interfaces(&mut self) -> Result<()> {
         self.interfaces = self.list_interfaces()?.into();
         self.detour_pairs.clear();
         self.trusts_kernel = false;
@@ -193,7 +193,7 @@ impl DataPlane {
     }
 
     /// Notes the error as a fault of the interface, or else returns it.
-    fn excuse(&self, next: &mut Running, ifindex: u32, error: anyhow::Error) -> Result<()> {
+    fn note_fault_or_fail(&self, next: &mut Running, ifindex: u32, error: anyhow::Error) -> Result<()> {
         let was_at_fault = self.running.as_ref().is_some_and(|running| running.faults.contains_key(&ifindex));
         let has_gone = || Ok::<_, anyhow::Error>(self.list_interfaces()?.iter().all(|other| other.index != ifindex));
         let is_interface = next.interfaces.iter().any(|interface| interface.index == ifindex);

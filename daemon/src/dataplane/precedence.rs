@@ -21,7 +21,7 @@ const MAX_MOVES: u32 = 3;
 const CALM: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
-pub struct Rivals {
+pub struct ForeignPrograms {
     /// How often we have moved to the front of each hook, and when we were last overtaken there.
     moves: BTreeMap<Hook, (u32, Instant)>,
     /// Netlink tells of every change to a filter, so without one they need no look. Of BPF links it tells nothing.

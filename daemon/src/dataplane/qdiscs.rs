@@ -90,7 +90,7 @@ impl DataPlane {
     fn go_without_qdisc(&self, next: &mut Running, ifindex: u32, error: Error) -> Result<()> {
         let device = next.interface(ifindex).map_or(OWN_DEVICE, |interface| &interface.name);
         let error = error.context(format!("cannot shape on {device}"));
-        self.excuse(next, ifindex, error)?;
+        self.note_fault_or_fail(next, ifindex, error)?;
         next.qdiscs.remove(&ifindex);
         Ok(())
     }

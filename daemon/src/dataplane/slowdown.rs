@@ -27,8 +27,8 @@ impl DataPlane {
         let (mut due_ns, mut minors) =
             pending.map(|slowdown| (slowdown.due_ns, slowdown.minors.clone())).unwrap_or_default();
         let mut backlog_bits = None;
-        for block in next.blocks.iter().filter(|block| block.keys.is_some()) {
-            let entry = next.hierarchy.nodes[block.node].entry;
+        for range in next.htb_ranges.iter().filter(|range| range.keys.is_some()) {
+            let entry = next.hierarchy.nodes[range.node].entry;
             let old = inheritances[entry].levels_from().map(|old| old.profiles);
             let [new_rate, old_rate] =
                 [Some(next.rules[entry].profiles), old].map(|profiles| profiles.map(slowest_rate));
@@ -37,14 +37,14 @@ impl DataPlane {
                 Some(known) => known,
                 None => backlog_bits.insert(self.backlog_bits(running)?),
             };
-            let classes = block.first..block.first + block.count();
+            let classes = range.first..range.first + range.count();
             let longest_bits = classes.filter_map(|minor| backlog_bits.get(&minor).copied()).max().unwrap_or(0);
             let max_delay_ns = next.rules[entry].shaping.max_delay_ns;
             if wait_for(-longest_bits, new_rate) > max_delay_ns {
                 due_ns = due_ns.max(now_ns() + max_delay_ns);
-                let path: Vec<_> = next.hierarchy.ancestors(block.node).chain([block.node]).collect();
-                let blocks = next.blocks.iter().filter(|other| path.contains(&other.node));
-                minors.extend(blocks.flat_map(|block| block.first..block.first + block.count()));
+                let path: Vec<_> = next.hierarchy.ancestors(range.node).chain([range.node]).collect();
+                let htb_ranges = next.htb_ranges.iter().filter(|other| path.contains(&other.node));
+                minors.extend(htb_ranges.flat_map(|range| range.first..range.first + range.count()));
             }
         }
         if minors.is_empty() {

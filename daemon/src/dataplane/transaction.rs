@@ -22,14 +22,14 @@ use sluis_core::{
 
 use super::{
     DataPlane, Running, Snapshot, Strictness,
-    accounts::Allotment,
+    accounts::AccountAllocation,
     attach::{needed_programs, wanted_hooks},
     buckets,
     id_allocation::{self, Inheritance},
 };
 use crate::{
     api::status::FaultKind,
-    compile::{Compiled, Indexes, Machine, class_blocks, compile, queues},
+    compile::{Compiled, Indexes, Machine, compile, htb_class_ranges, queues},
     policy::{Entry, EntryId, Policy},
     store::{
         clocks::Clocks,
@@ -83,8 +83,11 @@ impl DataPlane {
 
         let Transaction { next, inheritances, .. } = transaction;
         self.journal.allocations = next.allocations();
-        self.journal.classes =
-            next.blocks.iter().map(|block| (block.name.clone(), (block.first, block.first + block.count()))).collect();
+        self.journal.classes = next
+            .htb_ranges
+            .iter()
+            .map(|range| (range.name.clone(), (range.first, range.first + range.count())))
+            .collect();
         let tidied = self.tidy_up(&next, &savepoint.journal, &inheritances);
         self.trusts_kernel = tidied.is_ok();
         self.is_tidy = tidied.is_ok();
@@ -108,19 +111,19 @@ impl DataPlane {
         let hooks = wanted_hooks(&policy, &interfaces, &locations, self.tc_kind);
 
         let running = self.running.as_ref();
-        let allotment = match running {
+        let allocation = match running {
             Some(running) if Arc::ptr_eq(&running.policy.subscribers, &policy.subscribers) => {
-                Allotment::unchanged(&running.account_indexes)
+                AccountAllocation::unchanged(&running.account_indexes)
             }
-            Some(running) => self.accounts.allot(&policy.subscribers, &running.account_indexes)?,
-            None => self.accounts.allot(&policy.subscribers, &[])?,
+            Some(running) => self.accounts.allocate(&policy.subscribers, &running.account_indexes)?,
+            None => self.accounts.allocate(&policy.subscribers, &[])?,
         };
         let indexes =
-            Indexes::new(&policy, &allotment.indexes, running.map(|running| (&*running.policy, &running.indexes)));
+            Indexes::new(&policy, &allocation.indexes, running.map(|running| (&*running.policy, &running.indexes)));
         let machine = Machine {
             interfaces: &interfaces,
             locations: &locations,
-            account_indexes: &allotment.indexes,
+            account_indexes: &allocation.indexes,
             seeds: self.journal.seeds,
             now_ns: now_ns(),
             has_ipsec: has_ipsec(),
@@ -128,9 +131,9 @@ impl DataPlane {
         let mut compiled = compile(&policy, &indexes, &machine);
         let inheritances =
             id_allocation::of_entries(&self.journal.allocations, &self.clocks, &policy, &mut compiled.rules)?;
-        let mut blocks = class_blocks(&policy, &compiled, &machine);
-        id_allocation::of_htb_classes(&self.journal.classes, &mut blocks, &mut compiled)?;
-        let qdiscs = queues::qdiscs(&policy, &compiled, &blocks, &machine);
+        let mut htb_ranges = htb_class_ranges(&policy, &compiled, &machine);
+        id_allocation::of_htb_classes(&self.journal.classes, &mut htb_ranges, &mut compiled)?;
+        let qdiscs = queues::qdiscs(&policy, &compiled, &htb_ranges, &machine);
 
         let has_new_programs = !self.programs.as_ref().is_some_and(|programs| programs.spec.fits(&compiled.tables()));
         if has_new_programs {
@@ -139,7 +142,7 @@ impl DataPlane {
             savepoint.programs = self.programs.replace(programs);
         }
         let maps = self.programs()?.maps.clone();
-        self.accounts.open(&maps, &policy.subscribers, &allotment)?;
+        self.accounts.open(&maps, &policy.subscribers, &allocation)?;
 
         let mut next = Running {
             policy,
@@ -151,14 +154,14 @@ impl DataPlane {
             slowdown: None,
             rules: compiled.rules.clone(),
             hierarchy: compiled.hierarchy.clone(),
-            blocks,
-            account_indexes: allotment.indexes,
+            htb_ranges,
+            account_indexes: allocation.indexes,
             maps,
             faults: BTreeMap::new(),
             strictness,
         };
         for (ifindex, error) in failures {
-            self.excuse(&mut next, ifindex, error)?;
+            self.note_fault_or_fail(&mut next, ifindex, error)?;
         }
         Ok(Transaction { next, compiled, inheritances, has_new_programs, outdated_hooks: Vec::new() })
     }
@@ -200,7 +203,7 @@ impl DataPlane {
         let programs = self.programs()?;
         if *has_new_programs {
             compiled.rules = with_clocks(&next.rules, inheritances, at_running_rates);
-            programs.stage(&compiled.tables())?.commit()?;
+            programs.write_generation(&compiled.tables())?.commit()?;
         }
         ProgramKind::ALL.into_iter().try_for_each(|kind| programs.install(kind))?;
         if *has_new_programs {
@@ -209,7 +212,8 @@ impl DataPlane {
         }
         for &hook in &*outdated_hooks {
             let attachment = next.hooks[&hook].clone();
-            self.put_dispatcher(hook, &attachment).or_else(|error| self.excuse(next, hook.ifindex, error))?;
+            self.put_dispatcher(hook, &attachment)
+                .or_else(|error| self.note_fault_or_fail(next, hook.ifindex, error))?;
         }
 
         next.rules = self.commit_tables(compiled, &next.rules, inheritances)?;
@@ -224,15 +228,15 @@ impl DataPlane {
         inheritances: &[Inheritance],
     ) -> Result<Vec<Rule>> {
         let Self { programs: Some(programs), store, clocks, .. } = self else { bail!("no program is loaded") };
-        let staged = programs.stage(&compiled.tables())?;
+        let pending = programs.write_generation(&compiled.tables())?;
         let mut lead_ns = RATE_CHANGE_LEAD_NS;
         loop {
             let start_ns = now_ns() + lead_ns;
             let rules = with_clocks(rules, inheritances, |wanted, running| wanted.continuing(running, start_ns));
-            staged.rewrite_rules(&rules)?;
+            pending.rewrite_rules(&rules)?;
             let new_clocks: Clocks = rules.iter().map(|rule| (rule.clock_epoch, rule.profiles)).collect();
             if new_clocks != *clocks {
-                store.save_clocks(clocks, &new_clocks, staged.id()?)?;
+                store.save_clocks(clocks, &new_clocks, pending.id()?)?;
             }
 
             // Past the start, the old tables would spend tokens that the new clocks have not minted.
@@ -242,7 +246,7 @@ impl DataPlane {
                 lead_ns *= 2;
                 continue;
             }
-            staged.commit()?;
+            pending.commit()?;
             *clocks = new_clocks;
             // A change is done only when its rates hold. Besides, a profile has room for one change at a time.
             if has_new_rate {

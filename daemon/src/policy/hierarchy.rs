@@ -41,7 +41,7 @@ pub struct Node {
     pub weight_bps: u64,
     pub priority: u8,
     /// More than one only in a class of subscribers.
-    pub members: u32,
+    pub subscriber_count: u32,
     /// Whether it or anything under it does.
     pub shapes: bool,
     /// The levels of groups from it down.
@@ -86,17 +86,17 @@ impl Hierarchy {
             },
             weight_bps: own_bps(entry).max(MIN_WEIGHT_BPS),
             priority: entry.priority(),
-            members: 1,
+            subscriber_count: 1,
             shapes: entry.holds_packets(),
             height: matches!(entry, Entry::Group(_)).into(),
             children: Vec::new(),
         };
         let mut hierarchy = Self { nodes: policy.entries().enumerate().map(node).collect(), classes: Vec::new() };
-        for (key, members) in policy.census() {
+        for (key, subscriber_count) in policy.census() {
             for direction in [Direction::Ingress, Direction::Egress] {
                 let plan = &hierarchy.nodes[policy.index_of_plan(key.plan, direction)];
                 let parent = key.group.and_then(|group| parents.find(&policy.group(group).name, direction));
-                hierarchy.nodes.push(Node { parent, members, ..plan.clone() });
+                hierarchy.nodes.push(Node { parent, subscriber_count, ..plan.clone() });
                 hierarchy.classes.push((key, direction));
             }
         }

@@ -71,7 +71,7 @@ pub fn find<T: Clone>(words: &[(&str, T)], word: &str) -> Option<T> {
     words.iter().find(|(known, _)| known.eq_ignore_ascii_case(word.trim())).map(|(_, value)| value.clone())
 }
 
-pub fn way(word: &str) -> Result<Direction, Problem> {
+pub fn direction(word: &str) -> Result<Direction, Problem> {
     find(WAYS, word)
         .ok_or_else(|| Problem::new(format!("{word:?} is no direction of a subscriber"), "write down or up"))
 }

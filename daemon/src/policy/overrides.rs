@@ -137,7 +137,7 @@ impl Override {
                 }
             }
             Setting::Set { rule, cir, direction } => {
-                policy.set_cir(rule, direction.as_deref().map(names::way).transpose()?, parse::rate(cir)?)?;
+                policy.set_cir(rule, direction.as_deref().map(names::direction).transpose()?, parse::rate(cir)?)?;
             }
             Setting::Enable { rule } | Setting::Disable { rule } => {
                 policy.position_of(rule)?;

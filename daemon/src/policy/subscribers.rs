@@ -96,7 +96,9 @@ impl Policy {
     pub fn census(&self) -> BTreeMap<ClassKey, u32> {
         let mut census = self.subscribers.census.clone();
         for &number in self.own_plans.keys() {
-            census.entry(self.subscribers.list[number as usize].class_key()).and_modify(|members| *members -= 1);
+            census
+                .entry(self.subscribers.list[number as usize].class_key())
+                .and_modify(|subscriber_count| *subscriber_count -= 1);
             census.insert(self.class_key_of(number), 1);
         }
         census

@@ -49,7 +49,7 @@ impl GroupReport {
                     .then_some(group.direction.into()),
                 cir_bps: group.limit.cir.tokens_per_s,
                 bc_bits: node.bursts(&group.limit, STANDARD_FRAME_BYTES).1,
-                subscribers: classes.map(|&class| hierarchy.nodes[class].members).sum(),
+                subscribers: classes.map(|&class| hierarchy.nodes[class].subscriber_count).sum(),
                 share: ShareReport::new(Entry::Group(group), node),
                 controls: describe_controls(Entry::Group(group)),
                 load: None,

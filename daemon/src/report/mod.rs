@@ -31,14 +31,15 @@ impl Report {
     /// The rules as resolved for `interfaces`, without counters.
     pub fn of_policy(policy: &Policy, interfaces: &[Interface]) -> Self {
         let hierarchy = Hierarchy::new(policy);
-        let mut members = vec![0; policy.entry_count()];
-        hierarchy.class_nodes().for_each(|(_, class)| members[class.entry] += class.members);
-        let report = |((entry, node), members): ((Entry, &Node), u32)| RuleReport {
-            subscribers: matches!(entry, Entry::Plan(..)).then_some(members),
+        let mut subscriber_counts = vec![0; policy.entry_count()];
+        hierarchy.class_nodes().for_each(|(_, class)| subscriber_counts[class.entry] += class.subscriber_count);
+        let report = |((entry, node), subscriber_count): ((Entry, &Node), u32)| RuleReport {
+            subscribers: matches!(entry, Entry::Plan(..)).then_some(subscriber_count),
             share: ShareReport::new(entry, node),
             ..RuleReport::new(entry, interfaces)
         };
-        let mut rules: Vec<_> = policy.traffic_entries().zip(&hierarchy.nodes).zip(members).map(report).collect();
+        let mut rules: Vec<_> =
+            policy.traffic_entries().zip(&hierarchy.nodes).zip(subscriber_counts).map(report).collect();
         let plans = rules.split_off(policy.rules.len());
         Self { rules, plans, groups: GroupReport::all(policy, &hierarchy), ..Self::default() }
     }

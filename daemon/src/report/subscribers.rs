@@ -47,14 +47,15 @@ impl Display for SubscriberReport {
         if self.is_overridden {
             line(out, "override", format!("`sluis set` decides its rate, until `sluis unset {}`", self.identity.id))?;
         }
-        for (way, side) in [("down", &self.down), ("up", &self.up)] {
+        for (way, of_direction) in [("down", &self.down), ("up", &self.up)] {
             writeln!(out, "{way}")?;
-            side.limit.iter().try_for_each(|limit| line(out, limit.verb(), limit.parameters()))?;
-            let [offered, passed] = [side.offered_bps, side.passed_bps].map(|bps| print::rounded(bps as f64, "bit/s"));
+            of_direction.limit.iter().try_for_each(|limit| line(out, limit.verb(), limit.parameters()))?;
+            let [offered, passed] =
+                [of_direction.offered_bps, of_direction.passed_bps].map(|bps| print::rounded(bps as f64, "bit/s"));
             line(out, "rate", format!("offered {offered}, passed {passed}"))?;
-            side.level.iter().try_for_each(|level| line(out, "bucket", level.to_string()))?;
-            line(out, "passed", counted(side.usage.passed))?;
-            line(out, "dropped", counted(side.usage.dropped))?;
+            of_direction.level.iter().try_for_each(|level| line(out, "bucket", level.to_string()))?;
+            line(out, "passed", counted(of_direction.usage.passed))?;
+            line(out, "dropped", counted(of_direction.usage.dropped))?;
         }
         Ok(())
     }

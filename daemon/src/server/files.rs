@@ -46,7 +46,7 @@ impl Files {
     }
 
     /// Why `new` looks like the work of a failed write, if it does. Such a file is often valid.
-    pub fn suspicion_of(&self, new: &Self, changes: &[Change]) -> Option<Problem> {
+    pub fn signs_of_truncation(&self, new: &Self, changes: &[Change]) -> Option<Problem> {
         const FIX: &str = "check that the file is whole; if it is, add --force to `sluis apply` or `sluis run`";
         let takes_away = changes.iter().any(|change| matches!(change.kind, ChangeKind::Removed | ChangeKind::Changed));
         let was_blank = |path: &String| self.is_blank.get(path) == Some(&true);

@@ -23,7 +23,7 @@ const DEFAULT_COUNT: usize = 20;
 /// Of a rule, or else of a plan.
 pub fn report(running: &Snapshot, FlowsRequest { rule: name, direction, count }: FlowsRequest) -> Result<FlowsReport> {
     let count = count.unwrap_or(DEFAULT_COUNT);
-    let way = direction.as_deref().map(names::way).transpose()?;
+    let way = direction.as_deref().map(names::direction).transpose()?;
     let rule = running.policy.rules.iter().find(|rule| rule.name == name);
     let is_plan = way.is_some() || rule.is_none_or(|rule| rule.limit().is_none());
     if is_plan && let Some(report) = subscribers::heaviest(running, &name, way.unwrap_or(Direction::Egress), count) {

@@ -47,7 +47,7 @@ impl Supervisor {
 
         // Such a rule may be for an interface that was made a moment ago.
         if has(|setting| matches!(setting, Setting::Limit(_) | Setting::Enable { .. })) {
-            self.dataplane.look_again()?;
+            self.dataplane.refresh_interfaces()?;
         }
         self.enforce_overrides(self.files.clone(), Arc::new(overrides), overridden, Strictness::Strict)?;
         let (listed, summary) = summarised(&added, |entry| &entry.setting);
@@ -87,7 +87,7 @@ impl Supervisor {
         let removed = overrides.remove(goes);
         // The rule comes back, maybe for an interface that has appeared while nothing named it.
         if removed.iter().any(|entry| matches!(entry.setting, Setting::Disable { .. })) {
-            self.dataplane.look_again()?;
+            self.dataplane.refresh_interfaces()?;
         }
         let overridden = overrides.apply_to(&self.files.policy, now_ns());
         self.enforce_overrides(self.files.clone(), Arc::new(overrides), overridden, strictness)?;

@@ -65,7 +65,7 @@ impl Supervisor {
         let mut warnings = loaded.warnings.lines();
         let (files, copy) = Files::new(Origin { path: Some(path) }, loaded);
         let changes = difference::between(&self.files.policy, &files.policy);
-        if let Some(problem) = self.files.suspicion_of(&files, &changes).filter(|_| !request.force) {
+        if let Some(problem) = self.files.signs_of_truncation(&files, &changes).filter(|_| !request.force) {
             if !request.dry_run {
                 return Err(problem.into());
             }
@@ -84,7 +84,7 @@ impl Supervisor {
         if !request.dry_run {
             let earlier = self.files.clone();
             if applied || files.origin != earlier.origin {
-                self.check_surroundings(&files.policy)?;
+                self.check_environment(&files.policy)?;
                 self.enforce_files(files, Strictness::Strict)?;
             } else {
                 self.files = files.with_policy_of(&earlier);

@@ -73,7 +73,7 @@ pub fn choose(store: &Store, Start { origin, loaded, force, is_unattended }: Sta
     if is_rejected && time_left_ms == 0 {
         return Ok(fall_back(old, "they hold a policy that was never confirmed".to_owned()));
     }
-    match old.suspicion_of(&new, &difference::between(&old.policy, &new.policy)).filter(|_| !was_applied) {
+    match old.signs_of_truncation(&new, &difference::between(&old.policy, &new.policy)).filter(|_| !was_applied) {
         Some(problem) if is_unattended => Ok(fall_back(old, problem.to_string())),
         Some(problem) => Err(problem.into()),
         None if time_left_ms > 0 => {

@@ -59,7 +59,7 @@ pub fn report(running: &Snapshot, who: &str) -> Result<SubscriberReport> {
             Problem::new(format!("no subscriber has the id or the address {who:?}"), fix)
         })?;
 
-    let side = |direction: Direction| {
+    let of_direction = |direction: Direction| {
         let [usage, earlier, later] = [total.balance, earlier, later]
             .map(|both| if direction == Direction::Egress { both.down } else { both.up });
         let per_second = |count: fn(&Usage) -> u64| scale(count(&later) - count(&earlier), NS_PER_S, elapsed_ns);
@@ -81,7 +81,12 @@ pub fn report(running: &Snapshot, who: &str) -> Result<SubscriberReport> {
         None => Identity { id: who.to_owned(), ..Identity::default() },
     };
     let is_overridden = number.is_some_and(|number| running.policy.own_plans.contains_key(&number));
-    Ok(SubscriberReport { identity, is_overridden, down: side(Direction::Egress), up: side(Direction::Ingress) })
+    Ok(SubscriberReport {
+        identity,
+        is_overridden,
+        down: of_direction(Direction::Egress),
+        up: of_direction(Direction::Ingress),
+    })
 }
 
 /// `None` if there is no such plan.
@@ -104,10 +109,13 @@ pub fn heaviest(running: &Snapshot, plan_name: &str, direction: Direction, count
 
 fn level(running: &Snapshot, subscriber: u32, direction: Direction) -> Level {
     let plan = &running.rules[running.policy.index_of_plan(running.policy.plan_of(subscriber), direction)];
-    let (side, supply) =
+    let (of_direction, supply) =
         (&account(running, subscriber).directions[direction as usize], plan.profiles.committed.at(now_ns()));
-    let tokens =
-        if side.clock_epoch.get() == plan.clock_epoch { supply.level(side.state.committed()) } else { supply.burst() };
+    let tokens = if of_direction.clock_epoch.get() == plan.clock_epoch {
+        supply.level(of_direction.state.committed())
+    } else {
+        supply.burst()
+    };
     Level::new(plan.unit, tokens, supply.burst())
 }
 

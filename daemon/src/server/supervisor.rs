@@ -161,7 +161,7 @@ impl Supervisor {
     }
 
     /// What `apply` refuses, since someone is there to mend it. At a start it is only a fault.
-    pub fn check_surroundings(&self, policy: &Policy) -> Result<()> {
+    pub fn check_environment(&self, policy: &Policy) -> Result<()> {
         let running = &self.overridden.policy;
         for &signal in policy.signals().difference(&running.signals()) {
             sampler::host_sample(signal, now_ns())?;
@@ -176,7 +176,7 @@ impl Supervisor {
     /// With the overrides that there are.
     pub fn enforce_files(&mut self, files: Files, strictness: Strictness) -> Result<()> {
         let overridden = self.overrides.apply_to(&files.policy, now_ns());
-        self.dataplane.look_again()?;
+        self.dataplane.refresh_interfaces()?;
         self.enforce_overrides(files, self.overrides.clone(), overridden, strictness)
     }
 
@@ -248,11 +248,11 @@ impl Supervisor {
     pub fn reconcile(&mut self) -> Result<()> {
         let findings = self.dataplane.survey()?;
         findings.iter().for_each(|finding| log::warn!("{}", printable(finding)));
-        if findings.is_empty() { Ok(()) } else { self.start_over() }
+        if findings.is_empty() { Ok(()) } else { self.resync() }
     }
 
-    fn start_over(&mut self) -> Result<()> {
-        self.dataplane.look_again()?;
+    fn resync(&mut self) -> Result<()> {
+        self.dataplane.refresh_interfaces()?;
         self.enforce_again()
     }
 
@@ -301,7 +301,7 @@ impl Supervisor {
 
     fn mend_hooks(&mut self) -> Result<()> {
         if self.unfinished_at.is_some_and(|attempt| attempt.elapsed() >= RETRY_INTERVAL) {
-            self.start_over()?;
+            self.resync()?;
         }
         let has_lost_a_hook = self.dataplane.stay_in_front()?;
         if self.dataplane.has_bridge_netfilter_switched() || has_lost_a_hook || self.dataplane.has_new_transmit_queues()

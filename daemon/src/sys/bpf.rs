@@ -37,7 +37,7 @@ impl BpfLink {
     }
 
     /// Atomic: each packet meets the old program or the new one.
-    pub fn switch_to(&self, program: BorrowedFd) -> io::Result<()> {
+    pub fn update(&self, program: BorrowedFd) -> io::Result<()> {
         let mut request = blank();
         request.link_update.link_fd = self.number();
         request.link_update.__bindgen_anon_1.new_prog_fd = number(program);

@@ -143,10 +143,10 @@ impl Hooks<'_> {
     }
 
     /// Atomic: each packet meets the old program or the new one.
-    pub fn switch(&self, hook: Hook, program: BorrowedFd) -> Result<()> {
+    pub fn replace_program(&self, hook: Hook, program: BorrowedFd) -> Result<()> {
         match hook.kind {
             HookKind::Clsact => self.put_filter(hook, program),
-            _ => Ok(BpfLink::from_pin(&self.pin(hook))?.switch_to(program)?),
+            _ => Ok(BpfLink::from_pin(&self.pin(hook))?.update(program)?),
         }
     }
 
@@ -159,8 +159,8 @@ impl Hooks<'_> {
         let (front, back) = (idle_program(self.pins)?, idle_program(self.pins)?);
         let old = BpfLink::from_pin(&self.pin(hook))?;
         let new = BpfLink::create(front.as_fd(), hook.ifindex, tcx_type(hook.direction), BPF_F_BEFORE)?;
-        old.switch_to(back.as_fd())?;
-        new.switch_to(program)?;
+        old.update(back.as_fd())?;
+        new.update(program)?;
         bpffs::replace(&self.pin(hook), |draft| Ok(new.pin(draft)?))?;
         Ok(old.detach()?)
     }

@@ -19,7 +19,7 @@ use aya::{
 };
 use bytemuck::{NoUninit, Zeroable};
 use sluis_core::maps::{
-    Live, TcSlot,
+    Live, TailCall,
     features::Features,
     hook::HookParams,
     roots::{BankStarts, ROOTS_BANKS, Roots, WordTable},
@@ -95,18 +95,18 @@ impl ProgramKind {
             Self::TcIngress => "sluis_staged_in",
             Self::TcEgress => "sluis_staged_out",
             Self::Xdp => "sluis_staged_xdp",
-            Self::DetourEntry => "sluis_at_entry",
-            Self::DetourExit => "sluis_at_exit",
+            Self::DetourEntry => "sluis_enter_detour",
+            Self::DetourExit => "sluis_leave_detour",
         }
     }
 
     /// The program array and the place in it that its dispatcher jumps to.
     fn slot(self) -> (&'static str, u32) {
         match self {
-            Self::TcIngress => ("TC_PROGRAMS", TcSlot::Ingress as u32),
-            Self::TcEgress => ("TC_PROGRAMS", TcSlot::Egress as u32),
-            Self::DetourEntry => ("TC_PROGRAMS", TcSlot::DetourEntry as u32),
-            Self::DetourExit => ("TC_PROGRAMS", TcSlot::DetourExit as u32),
+            Self::TcIngress => ("TC_PROGRAMS", TailCall::Ingress as u32),
+            Self::TcEgress => ("TC_PROGRAMS", TailCall::Egress as u32),
+            Self::DetourEntry => ("TC_PROGRAMS", TailCall::DetourEntry as u32),
+            Self::DetourExit => ("TC_PROGRAMS", TailCall::DetourExit as u32),
             Self::Xdp => ("XDP_PROGRAMS", 0),
         }
     }
@@ -183,7 +183,7 @@ pub struct Programs {
 }
 
 /// Tables that are written, and that no packet sees yet. Dropping it forgets them.
-pub struct Staged<'p> {
+pub struct PendingGeneration<'p> {
     programs: &'p mut Programs,
     words: [Arc<[u64]>; WordTable::COUNT],
     /// Those of [`TABLES`] that go to a new bank.
@@ -227,12 +227,12 @@ impl Programs {
             virtual_time_ns: 0,
             installed: Vec::new(),
         };
-        programs.stage(tables)?.commit()?;
+        programs.write_generation(tables)?.commit()?;
         Ok(programs)
     }
 
     /// `tables` fit these programs.
-    pub fn stage(&mut self, tables: &TableSet) -> Result<Staged<'_>> {
+    pub fn write_generation(&mut self, tables: &TableSet) -> Result<PendingGeneration<'_>> {
         let is_in_force = |table: usize| {
             self.words_in_force.as_ref().is_some_and(|words| Arc::ptr_eq(&words[table], &tables.words[table]))
         };
@@ -250,7 +250,7 @@ impl Programs {
         moved.extend([HOOKS, RULES, CLASSES]);
         let bank = self.roots_banks.next_start();
         Mapped::new(self.table("ROOTS")?)?.write(bank, &[Roots { starts, bank: bank as u16, ..*tables.roots }]);
-        Ok(Staged { programs: self, words: tables.words.clone(), moved })
+        Ok(PendingGeneration { programs: self, words: tables.words.clone(), moved })
     }
 
     /// Into the next bank. Returns where that starts.
@@ -324,7 +324,7 @@ impl Programs {
     }
 }
 
-impl Staged<'_> {
+impl PendingGeneration<'_> {
     pub fn id(&self) -> Result<GenerationId> {
         let map_id = self.programs.table(LIVE_SECTION)?.info()?.id();
         Ok(GenerationId { map_id, number: self.programs.next_generation })

@@ -57,7 +57,7 @@ pub fn police(tables: &impl Tables, matched: Matched, context: &mut PacketContex
 
 /// Undoes [`police`] for a packet that its group has refused.
 #[inline(always)]
-pub fn give_back(tables: &impl Tables, context: &PacketContext) -> Result<()> {
+pub fn refund_refused(tables: &impl Tables, context: &PacketContext) -> Result<()> {
     let rule = tables.rule(context.rule_index)?;
     let cost = context.cost(rule);
     let state = context.limit_state(tables, rule)?;

@@ -124,7 +124,7 @@ unsafe extern "C" fn sluis_add_header(context: *mut __sk_buff) -> u32 {
 
 /// Runs on the egress of the entry end, in front of its qdisc. A redirect wipes a packet's timestamp.
 #[classifier]
-pub fn sluis_at_entry(context: TcContext) -> i32 {
+pub fn sluis_enter_detour(context: TcContext) -> i32 {
     let skb = Skb::of(&context);
     match read_note(&skb, TO_ENTRY) {
         // It is none of ours.
@@ -137,7 +137,7 @@ pub fn sluis_at_entry(context: TcContext) -> i32 {
 
 /// Runs on the ingress of the exit end.
 #[classifier]
-pub fn sluis_at_exit(context: TcContext) -> i32 {
+pub fn sluis_leave_detour(context: TcContext) -> i32 {
     let skb = Skb::of(&context);
     let Some(origin) = origin_of(field!(skb, tc_index)) else { return fail(&skb) };
     let interface = origin.interface.get();

@@ -7,35 +7,35 @@ use aya_ebpf::{
     macros::{btf_map, classifier, xdp},
     programs::{TcContext, XdpContext},
 };
-use sluis_core::maps::TcSlot;
+use sluis_core::maps::TailCall;
 
 #[btf_map]
-static TC_PROGRAMS: ProgramArray<{ TcSlot::COUNT }> = ProgramArray::new();
+static TC_PROGRAMS: ProgramArray<{ TailCall::COUNT }> = ProgramArray::new();
 #[btf_map]
 static XDP_PROGRAMS: ProgramArray<1> = ProgramArray::new();
 
 #[classifier]
 #[inline(always)]
 pub fn sluis_ingress(context: TcContext) -> i32 {
-    dispatch(&context, TcSlot::Ingress)
+    dispatch(&context, TailCall::Ingress)
 }
 
 #[classifier]
 #[inline(always)]
 pub fn sluis_egress(context: TcContext) -> i32 {
-    dispatch(&context, TcSlot::Egress)
+    dispatch(&context, TailCall::Egress)
 }
 
 #[classifier]
 #[inline(always)]
 pub fn sluis_entry(context: TcContext) -> i32 {
-    dispatch(&context, TcSlot::DetourEntry)
+    dispatch(&context, TailCall::DetourEntry)
 }
 
 #[classifier]
 #[inline(always)]
 pub fn sluis_exit(context: TcContext) -> i32 {
-    dispatch(&context, TcSlot::DetourExit)
+    dispatch(&context, TailCall::DetourExit)
 }
 
 #[xdp(frags)]
@@ -54,7 +54,7 @@ pub fn sluis_idle(_context: TcContext) -> i32 {
 
 /// With a constant slot, the kernel makes the call a direct jump.
 #[inline(always)]
-fn dispatch(context: &TcContext, slot: TcSlot) -> i32 {
+fn dispatch(context: &TcContext, slot: TailCall) -> i32 {
     // SAFETY: the context is this program's own, and nothing is left to drop if the call does not return.
     unsafe { TC_PROGRAMS.tail_call(context, slot as u32) };
     TC_ACT_UNSPEC

@@ -113,7 +113,7 @@ impl Frame for Skb {
     }
 
     #[inline(always)]
-    fn at_hand(&self) -> impl Bytes {
+    fn linear(&self) -> impl Bytes {
         let start = field!(self, data);
         let end = field!(self, data_end);
         // SAFETY: both are of this context, and a write needs `&mut self`, which the result keeps away.

@@ -68,8 +68,8 @@ global_functions! {
     FindSubscriber => sluis_find_subscriber,
     FindBan => sluis_find_ban,
     Police => sluis_police,
-    Draw => sluis_draw,
-    GiveBack => sluis_give_back,
+    ChargeAncestors => sluis_charge_ancestors,
+    Refund => sluis_refund,
     FindSlot => sluis_find_slot,
     FindPendingCharge => sluis_find_pending_charge,
     EnqueueInGroup => sluis_enqueue_in_group,
@@ -112,7 +112,7 @@ pub fn decide_staged(frame: &mut impl Frame, direction: Direction) -> Verdict {
 #[inline(always)]
 pub fn decide_flat(frame: &mut impl Frame, direction: Direction) -> Verdict {
     if let Ok(maps) = Maps::<true, true>::in_force()
-        && let Some(verdict) = pipeline::decide_plain(&maps, frame, direction)
+        && let Some(verdict) = pipeline::decide_fast_path(&maps, frame, direction)
     {
         return verdict;
     }

@@ -93,7 +93,7 @@ impl Frame for Buffer {
     }
 
     #[inline(always)]
-    fn at_hand(&self) -> impl Bytes {
+    fn linear(&self) -> impl Bytes {
         // SAFETY: the context is the one that the kernel passed in, and XDP programs may read these fields.
         // A write needs `&mut self`, which the result keeps away.
         unsafe {

@@ -57,9 +57,9 @@ impl Contender {
     pub fn sluis(name: &'static str, sources: Sources, policy: &str) -> Self {
         let mut contender = Self::new(name, sources, |contender| {
             let status = contender.sluis.status();
-            let taker = status["rules"].as_array().unwrap().last().unwrap_or(&status["plans"][0]);
-            assert_eq!(packets(taker, "dropped"), 0);
-            packets(taker, "conform")
+            let matched_rule = status["rules"].as_array().unwrap().last().unwrap_or(&status["plans"][0]);
+            assert_eq!(packets(matched_rule, "dropped"), 0);
+            packets(matched_rule, "conform")
         });
         let rows = (0..sources.count)
             .filter(|_| policy.contains("[subscribers]"))

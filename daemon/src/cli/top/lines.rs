@@ -14,7 +14,7 @@ use crate::{
 const FLOWS_ASKED: usize = 50;
 
 #[derive(Default)]
-pub struct Snapshot {
+pub struct Sample {
     pub lines: Vec<Line>,
     /// Each with a label.
     pub notices: Vec<(&'static str, String)>,
@@ -40,7 +40,7 @@ pub struct Line {
     pub has_keys: bool,
 }
 
-impl From<Report> for Snapshot {
+impl From<Report> for Sample {
     fn from(report: Report) -> Self {
         let in_tree = report.tree().into_iter().map(|(indent, branch)| match branch {
             TreeRow::Group(group) => Line { indent, ..Line::of_group(group) },
@@ -52,16 +52,16 @@ impl From<Report> for Snapshot {
     }
 }
 
-impl From<SubscriberReport> for Snapshot {
+impl From<SubscriberReport> for Sample {
     fn from(report: SubscriberReport) -> Self {
-        let line = |(way, side): (&str, &DirectionReport)| Line {
+        let line = |(way, of_direction): (&str, &DirectionReport)| Line {
             title: format!("subscriber {} {way}", report.identity.id),
             name: format!("{} {way}", report.identity.id),
-            setting: side.limit.as_ref().map_or("none".to_owned(), cir),
+            setting: of_direction.limit.as_ref().map_or("none".to_owned(), cir),
             unit: "bit/s",
-            offered: Some(side.offered_bps as f64),
-            passed: side.passed_bps as f64,
-            dropped_pps: Some(side.dropped_pps),
+            offered: Some(of_direction.offered_bps as f64),
+            passed: of_direction.passed_bps as f64,
+            dropped_pps: Some(of_direction.dropped_pps),
             ..Line::default()
         };
         let lines = [("down", &report.down), ("up", &report.up)].map(line).into();

@@ -22,7 +22,7 @@ use tokio::{
     time::{Interval, MissedTickBehavior, interval},
 };
 
-use self::{lines::Snapshot, view::View};
+use self::{lines::Sample, view::Screen};
 use super::client;
 use crate::{
     api::{
@@ -53,8 +53,8 @@ impl Source<'_> {
         if !io::stdout().is_terminal() {
             return Err(Problem::new("`top` needs a terminal", "use `sluis status`, or add --json").into());
         }
-        let mut view = View::default();
-        view.show(self.snapshot().await?);
+        let mut view = Screen::default();
+        view.show(self.sample().await?);
         let (view, changed) = (RefCell::new(view), Notify::new());
         let mut terminate = signal(SignalKind::terminate())?;
 
@@ -75,7 +75,7 @@ impl Source<'_> {
         }
     }
 
-    async fn snapshot(&self) -> Result<Snapshot> {
+    async fn sample(&self) -> Result<Sample> {
         Ok(if self.subscriber.is_some() {
             self.ask::<SubscriberReport>().await?.into()
         } else {
@@ -96,12 +96,12 @@ impl Source<'_> {
     }
 
     /// Goes on through a restart of the daemon.
-    async fn poll(&self, view: &RefCell<View>, changed: &Notify) {
+    async fn poll(&self, view: &RefCell<Screen>, changed: &Notify) {
         let mut ticks = each_second();
         loop {
             ticks.tick().await;
-            match self.snapshot().await {
-                Ok(snapshot) => view.borrow_mut().show(snapshot),
+            match self.sample().await {
+                Ok(sample) => view.borrow_mut().show(sample),
                 Err(error) => view.borrow_mut().failure = Some(error.to_string()),
             }
             changed.notify_one();
@@ -114,7 +114,7 @@ impl Source<'_> {
     }
 }
 
-async fn interact(terminal: &mut DefaultTerminal, view: &RefCell<View>, changed: &Notify) -> Result<()> {
+async fn interact(terminal: &mut DefaultTerminal, view: &RefCell<Screen>, changed: &Notify) -> Result<()> {
     let (sender, mut events) = mpsc::unbounded_channel();
     thread::spawn(move || while event::read().is_ok_and(|event| sender.send(event).is_ok()) {});
     loop {

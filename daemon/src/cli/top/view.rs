@@ -11,7 +11,7 @@ use ratatui::{
     widgets::{Axis, Block, Borders, Chart, Dataset, GraphType, Paragraph, Row, Table, TableState},
 };
 
-use super::lines::{Line, Snapshot};
+use super::lines::{Line, Sample};
 use crate::{
     api::flows::FlowsReport,
     units::print::{self, printable},
@@ -26,8 +26,8 @@ const OFFERED: Color = Color::Yellow;
 const PASSED: Color = Color::Cyan;
 
 #[derive(Default)]
-pub struct View {
-    snapshot: Snapshot,
+pub struct Screen {
+    sample: Sample,
     /// By title: the offered and the passed rate, oldest first.
     history: HashMap<String, VecDeque<[f64; 2]>>,
     selected_title: Option<String>,
@@ -65,20 +65,20 @@ const COLUMNS: [Column; 6] = [
     Column { heading: "delay", width: 8, cell: |line| Some(print::time(line.delay_ns?).into()) },
 ];
 
-impl View {
-    pub fn show(&mut self, snapshot: Snapshot) {
+impl Screen {
+    pub fn show(&mut self, sample: Sample) {
         let mut earlier = std::mem::take(&mut self.history);
-        for line in &snapshot.lines {
+        for line in &sample.lines {
             let mut history = earlier.remove(&line.title).unwrap_or_default();
             history.drain(..history.len().saturating_sub(HISTORY_S));
             history.push_back([line.offered.unwrap_or(line.passed), line.passed]);
             self.history.insert(line.title.clone(), history);
         }
-        (self.snapshot, self.failure) = (snapshot, None);
+        (self.sample, self.failure) = (sample, None);
     }
 
     fn lines(&self) -> Vec<&Line> {
-        let mut lines: Vec<_> = self.snapshot.lines.iter().collect();
+        let mut lines: Vec<_> = self.sample.lines.iter().collect();
         if self.by_rate {
             lines.sort_by(|one, other| other.passed.total_cmp(&one.passed));
         }
@@ -100,8 +100,8 @@ impl View {
     }
 
     pub fn draw(&mut self, frame: &mut Frame) {
-        let table_rows = (1 + self.snapshot.lines.len() as u16).min(frame.area().height * 2 / 5);
-        let notice_rows = (self.snapshot.notices.len() as u16).min(frame.area().height / 5);
+        let table_rows = (1 + self.sample.lines.len() as u16).min(frame.area().height * 2 / 5);
+        let notice_rows = (self.sample.notices.len() as u16).min(frame.area().height / 5);
         let [table, detail, notices, footer] = Layout::vertical([
             Constraint::Length(table_rows),
             Constraint::Fill(1),
@@ -112,9 +112,9 @@ impl View {
         self.scroll.select(Some(self.position()));
         frame.render_stateful_widget(self.table(table.width), table, &mut self.scroll);
         let lines =
-            self.snapshot.notices.iter().map(|(label, text)| printable(&format!("{label}: {text}")).magenta().into());
+            self.sample.notices.iter().map(|(label, text)| printable(&format!("{label}: {text}")).magenta().into());
         frame.render_widget(Paragraph::new(lines.collect::<Vec<text::Line>>()), notices);
-        frame.render_widget(self.footer(self.snapshot.notices.len() - usize::from(notice_rows)), footer);
+        frame.render_widget(self.footer(self.sample.notices.len() - usize::from(notice_rows)), footer);
 
         let Some(line) = self.selected() else { return };
         let [graph, flows] = match (line.has_keys, detail.width >= WIDE_COLUMNS) {
@@ -127,7 +127,7 @@ impl View {
     }
 
     fn table(&self, width: u16) -> Table<'static> {
-        let borrows = self.snapshot.lines.iter().any(|line| line.borrowed_bps.is_some());
+        let borrows = self.sample.lines.iter().any(|line| line.borrowed_bps.is_some());
         let is_shown = |column: &&Column| match column.heading {
             "borrowed" => borrows,
             "offered" => !borrows || width >= ROOMY_COLUMNS,

@@ -6,15 +6,15 @@
 -- reported that it let go, so the total holds at every step.
 
 local WHOLE = 1e9
--- The fallbacks of all members. The rest is for nodes that start while the store is away.
+-- The fallbacks of all members. The rest is for nodes that start while Redis is away.
 local POOL = 0.96 * WHOLE
 local LEAST_POOL = 0.02 * WHOLE
 -- The floors of all members.
 local FLOORS = WHOLE / 32
 local SILENT_AFTER_MS, LEASE_MS, LAPSED_AFTER_MS = 2500, 3000, 3500
--- In a new store nothing is raised until the nodes that are running have had time to call.
+-- In a new Redis nothing is raised until the nodes that are running have had time to call.
 local FIRST_CALM_MS = 1250
--- No call for this long means that the store or its clock stood still.
+-- No call for this long means that Redis or its clock stood still.
 local LONGEST_GAP_MS = 1500
 local LONGEST_STEP_MS = 10000
 local HEAVY_FOR_MS, MAX_HEAVY_KEYS, TOKEN_WRAP = 2000, 1024, 2 ^ 46
@@ -26,16 +26,16 @@ local HUNGRY, SILENT = -1, -2
 local MEMBERS, ALL_TERMS, ALL_BOOKED, ALL_FALLBACKS, LIVE, ALL_HUNGRY, ALL_DEMANDS, RESERVED, RESERVED_FALLBACKS =
   1, 2, 3, 4, 5, 6, 7, 8, 9
 
-local store, deadlines, request = KEYS[1], KEYS[2], cjson.decode(ARGV[1])
+local state_key, deadlines, request = KEYS[1], KEYS[2], cjson.decode(ARGV[1])
 local min, max, floor = math.min, math.max, math.floor
 
 local function load(field)
-  local packed = redis.call('HGET', store, field)
+  local packed = redis.call('HGET', state_key, field)
   return packed and cmsgpack.unpack(packed) or nil
 end
 
 local function save(field, value)
-  redis.call('HSET', store, field, cmsgpack.pack(value))
+  redis.call('HSET', state_key, field, cmsgpack.pack(value))
 end
 
 local time = redis.call('TIME')
@@ -46,7 +46,7 @@ if is_stranger and not request.roster and not request.leaves then
   return cjson.encode({ wants_roster = true })
 end
 if not state then
-  redis.call('DEL', store, deadlines)
+  redis.call('DEL', state_key, deadlines)
   state = { epoch = time_ms, time_ms = time_ms, now = 0, calm_until = FIRST_CALM_MS, version = 1, sums = {} }
 end
 
@@ -98,10 +98,10 @@ end
 local function forget(id)
   for lease in pairs((withdraw(id) or { claims = {} }).claims) do
     if not state.sums[lease] then
-      redis.call('HDEL', store, 'usage ' .. lease)
+      redis.call('HDEL', state_key, 'usage ' .. lease)
     end
   end
-  redis.call('HDEL', store, 'member ' .. id)
+  redis.call('HDEL', state_key, 'member ' .. id)
   redis.call('ZREM', deadlines, id)
   enrol(id, nil)
 end
@@ -143,7 +143,7 @@ local function review_silent_members()
   end
 end
 
--- The store has lost its state. The members that the caller knew have fallbacks like its own.
+-- Redis has lost its state. The members that the caller knew have fallbacks like its own.
 local function restore_members()
   for id, entry in pairs(request.roster) do
     if id ~= request.id and not read_roster()[id] then
@@ -269,7 +269,7 @@ if state.version ~= first_version then
 end
 save('state', state)
 if request.leaves and not next(roster) then
-  redis.call('DEL', store, deadlines)
+  redis.call('DEL', state_key, deadlines)
 end
 reply.roster_version = state.version
 if request.roster_version ~= state.version or request.epoch ~= state.epoch then

@@ -16,7 +16,7 @@ const TOKEN_WRAP: u64 = 1 << 46;
 
 #[derive(Debug, Default)]
 pub struct HeavyKeys {
-    /// As the store last told them. `None` after a gap, in which this node kept to its fallback.
+    /// As Redis last told them. `None` after a gap, in which this node kept to its fallback.
     totals: Option<BTreeMap<String, (u64, u64)>>,
     reported: BTreeMap<String, (u64, bool)>,
 }

@@ -1,9 +1,9 @@
 //! A node's leases, and what it may send when they have run out. It only ever compares its own
 //! clock with itself.
 //!
-//! A node that loses the store cannot tell whether the others have too. So it first gives up what it
+//! A node that loses Redis cannot tell whether the others have too. So it first gives up what it
 //! holds beyond its fallback, and takes the rest of the fallback only when the others must have made
-//! room: either the store has told them that it is silent, or their own leases have ended.
+//! room: either Redis has told them that it is silent, or their own leases have ended.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -15,14 +15,14 @@ use crate::{
 
 /// From the sending of the request. `exchange.lua` has this and the next.
 const LEASE_NS: u64 = 3_000_000_000;
-/// The 2.5 s until the store finds a node silent, and a turn of the others.
+/// The 2.5 s until Redis finds a node silent, and a turn of the others.
 const RISE_AFTER_LAPSE_NS: u64 = 3_500_000_000;
 const POOL: Parts = WHOLE / 100 * 96;
 /// For a node that the others may not know of.
 const NEWCOMER_SHARE: Parts = WHOLE / 50;
 /// A smaller raise is not worth a change of policy.
 const LEAST_RAISE_DIVISOR: Parts = 200;
-/// Keeps the store's load about the same for any size of cluster.
+/// Keeps Redis's load about the same for any size of cluster.
 const INTERVAL_PER_CLAIM: Duration = Duration::from_micros(20);
 const INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
 

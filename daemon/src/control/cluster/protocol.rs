@@ -15,10 +15,10 @@ pub struct Request {
     /// Two daemons with one name are two members.
     pub id: String,
     pub name: String,
-    /// Of the store's state as the node last saw it; 0 if it never has.
+    /// Of Redis's state as the node last saw it; 0 if it never has.
     pub epoch: u64,
     pub roster_version: u64,
-    /// For a store that has lost its state.
+    /// For a Redis that has lost its state.
     pub roster: Option<Roster>,
     pub expected_nodes: u32,
     pub forget_after_ms: u64,

@@ -78,7 +78,7 @@ pub fn read_subscribers(file: &Value, folder: &Path, plans: &[Plan], groups: &[G
             .report(0..0, Problem::new("no row of this file names the columns id, plan and addresses, each once", fix));
         return None;
     };
-    let counts_bits = |side: Entry| side.limit().is_some_and(|limit| limit.cir.unit == Unit::Bits);
+    let counts_bits = |of_direction: Entry| of_direction.limit().is_some_and(|limit| limit.cir.unit == Unit::Bits);
     let names = Names {
         plans: plans.iter().map(|plan| plan.name.as_str()).zip(0..).collect(),
         groups: groups.iter().map(|group| group.name.as_str()).zip(0..).collect(),

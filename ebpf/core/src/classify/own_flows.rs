@@ -30,7 +30,7 @@ pub fn fingerprint(seeds: &Seeds, [one, other]: [End; 2]) -> u64 {
 }
 
 #[inline(always)]
-pub fn holds(tables: &impl Tables, packet: &Packet) -> Result<bool> {
+pub fn contains(tables: &impl Tables, packet: &Packet) -> Result<bool> {
     if packet.protocol != protocol::TCP || packet.depth < Depth::Ports {
         return Ok(false);
     }

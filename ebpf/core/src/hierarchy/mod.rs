@@ -96,7 +96,7 @@ macro_rules! for_each_level {
 
 /// Charges every ancestor with the tokens that the context's `funding` names, or none. Tells which.
 #[inline(always)]
-pub fn draw(tables: &impl Tables, context: &PacketContext) -> Result<bool> {
+pub fn charge_ancestors(tables: &impl Tables, context: &PacketContext) -> Result<bool> {
     let rule = tables.rule(context.rule_index)?;
     // A shaper may leave a debt. If its tokens had to fit, a child with small packets would always come first.
     let cost = match context.funding {

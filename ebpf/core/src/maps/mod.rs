@@ -77,13 +77,13 @@ pub struct Live {
 /// The places in the program array of TC. That of XDP has only one.
 #[derive(Clone, Copy)]
 #[repr(u32)]
-pub enum TcSlot {
+pub enum TailCall {
     Ingress,
     Egress,
     DetourEntry,
     DetourExit,
 }
 
-impl TcSlot {
+impl TailCall {
     pub const COUNT: usize = 4;
 }

@@ -84,7 +84,7 @@ pub fn leaf(account: u32, class_pair: u32) -> u64 {
 impl DirectionState {
     /// A level means nothing against the clock of another plan, so after a change it starts full.
     #[inline(always)]
-    pub fn follow(&self, plan: &Rule) {
+    pub fn reset_if_plan_changed(&self, plan: &Rule) {
         if self.clock_epoch.get() != plan.clock_epoch {
             self.state.of_meter().committed.set(0);
             self.state.of_meter().second.set(0);

@@ -67,7 +67,7 @@ pub trait Frame: Sized {
 
     /// A quicker way for constant offsets. It may fail for bytes that are there, but not right at hand.
     #[inline(always)]
-    fn at_hand(&self) -> impl Bytes {
+    fn linear(&self) -> impl Bytes {
         Anywhere(self)
     }
 

@@ -65,7 +65,7 @@ pub fn decide(
 /// [plain](crate::packet::parse::parse_plain) packet that is no aggregate. The compiler can then remove all that
 /// such a packet cannot need. On `None` it has done nothing.
 #[inline(always)]
-pub fn decide_plain(tables: &impl Stages, frame: &mut impl Frame, direction: Direction) -> Option<Verdict> {
+pub fn decide_fast_path(tables: &impl Stages, frame: &mut impl Frame, direction: Direction) -> Option<Verdict> {
     let mut context = new_context(tables, direction);
     let Ok(Some(hook)) = find_hook(tables, frame, &mut context) else { return None };
     let is_plain = hook.has_ethernet_header && Size::is_surely_single(frame, PLAIN_IP_OFFSET, hook.mtu_bytes);
@@ -78,9 +78,9 @@ pub fn decide_plain(tables: &impl Stages, frame: &mut impl Frame, direction: Dir
     // Each family gets a copy of the rest, in which its constants fold. Neither reads the VLAN ids or
     // the mark, which no flat policy looks at.
     let (mut ipv4, mut ipv6) = (context, context);
-    let outcome = if read_plain_ipv4(&frame.at_hand(), &mut ipv4.packet) {
+    let outcome = if read_plain_ipv4(&frame.linear(), &mut ipv4.packet) {
         decide_by_rules(tables, frame, hook, &mut ipv4)
-    } else if read_plain_ipv6(&frame.at_hand(), &mut ipv6.packet) {
+    } else if read_plain_ipv6(&frame.linear(), &mut ipv6.packet) {
         decide_by_rules(tables, frame, hook, &mut ipv6)
     } else {
         return None;
@@ -123,7 +123,7 @@ fn try_decide(tables: &impl Stages, frame: &mut impl Frame, context: &mut Packet
         tables.count_total(|totals| totals.unparsable.count(context.size));
     }
 
-    if tables.features().has_own_flows && own_flows::holds(tables, &context.packet)? {
+    if tables.features().has_own_flows && own_flows::contains(tables, &context.packet)? {
         return Ok(pass_unmatched(tables, context.size));
     }
     if tables.roots().has_acl && tables.call(Stage::Acl, context)? {
@@ -186,7 +186,7 @@ fn decide_by_rules<T: Stages>(
     } else if find_subscriber(tables, hook, context)? {
         let matched = context.matched(tables)?;
         if let Some(subscriber) = matched.subscriber {
-            subscriber.follow(matched.rule);
+            subscriber.reset_if_plan_changed(matched.rule);
         }
         matched
     } else {
@@ -296,8 +296,8 @@ fn police<T: Stages>(tables: &T, matched: Matched, context: &mut PacketContext) 
     let worst = police::algorithm(tables, matched.rule).worst_color();
     if context.has_parent(tables, matched.rule)? && context.decision.color != worst {
         context.funding = Funding::GuaranteeFirst;
-        if !tables.call(Stage::Draw, context)? {
-            tables.call(Stage::GiveBack, context)?;
+        if !tables.call(Stage::ChargeAncestors, context)? {
+            tables.call(Stage::Refund, context)?;
             context.decision.color = worst;
         }
     }
@@ -313,11 +313,11 @@ fn shape(tables: &impl Stages, rule: &Rule, context: &mut PacketContext) -> Resu
         tables.call(Stage::FindPendingCharge, context)?;
         // The loan first: the guarantee of a child with large aggregates would always have just emptied the parent.
         context.funding = Funding::IfSpare;
-        if context.pending.borrowed <= 0 || !tables.call(Stage::Draw, context)? {
+        if context.pending.borrowed <= 0 || !tables.call(Stage::ChargeAncestors, context)? {
             context.pending.borrowed = 0;
         }
         context.funding = Funding::Guaranteed;
-        if context.pending.guaranteed <= 0 || !tables.call(Stage::Draw, context)? {
+        if context.pending.guaranteed <= 0 || !tables.call(Stage::ChargeAncestors, context)? {
             context.pending.guaranteed = 0;
         }
         tables.call(Stage::EnqueueInGroup, context)?;

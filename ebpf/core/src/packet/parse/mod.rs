@@ -40,7 +40,7 @@ pub fn parse_plain(frame: &impl Frame, packet: &mut Packet) -> bool {
     if let Some(tag) = frame.offloaded_tag() {
         link::note_tag(packet, tag);
     }
-    let bytes = &frame.at_hand();
+    let bytes = &frame.linear();
     read_plain_ipv4(bytes, packet) || read_plain_ipv6(bytes, packet)
 }
 

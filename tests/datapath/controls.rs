@@ -95,7 +95,7 @@ fn a_lease_lapses_to_the_fallback_without_the_daemon() {
         let policy = throttled(Twin::policy(ProgramKind::TcIngress, tables, &[keys]), key, throttle);
         let mut twin = Twin::of_policy(ProgramKind::TcIngress, &policy);
         twin.host.lease_ends_ns = 3 * SECOND;
-        twin.kernel.set_lease_end(3 * SECOND).unwrap();
+        twin.kernel.set_lease_end(3 * SECOND);
         assert_rates(rates(&mut twin, [from("10.0.0.1", 1)]), [6.0]);
         assert_rates(rates(&mut twin, [from("10.0.0.1", 1)]), [2.0]);
     }

@@ -25,7 +25,7 @@ fn packets_see_new_tables_at_their_commit_and_never_before() {
 
         drop(kernel.write_generation(&compiled.tables()).unwrap());
         assert_eq!(dropped_ports(kernel.program(KIND).unwrap()), [port - 1]);
-        kernel.write_generation(&compiled.tables()).unwrap().commit().unwrap();
+        kernel.write_generation(&compiled.tables()).unwrap().commit();
         assert_eq!(dropped_ports(kernel.program(KIND).unwrap()), [port]);
     }
 }

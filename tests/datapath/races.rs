@@ -17,7 +17,7 @@ fn race(twin: &mut Twin) -> u64 {
     let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
     assert!(cpus.len() > 1, "a race needs two CPUs");
     for round in 0..ROUNDS {
-        twin.kernel.set_virtual_time(round * 1000 * SECOND).unwrap();
+        twin.kernel.set_virtual_time(round * 1000 * SECOND);
         let frame = Twin::frame(Ip::udp(&format!("10.0.0.{round}"), "10.0.1.1", 1, 2, 100).frame());
         let (start, program) = (Barrier::new(cpus.len()), twin.kernel.program(ProgramKind::TcIngress).unwrap());
         let racer = |cpu| {

@@ -106,7 +106,7 @@ impl Twin {
 
     #[track_caller]
     fn send_to_both(&mut self, frame: HostFrame) -> Option<(HostFrame, u64)> {
-        self.kernel.set_virtual_time(self.now_ns).unwrap();
+        self.kernel.set_virtual_time(self.now_ns);
         let in_kernel = run_in_kernel(self.kernel.program(self.program).unwrap(), frame.clone(), 1);
         let on_host = self.send_to_host_only(frame);
         assert_eq!(in_kernel, on_host, "the kernel and the host disagree");

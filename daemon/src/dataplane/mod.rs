@@ -177,7 +177,7 @@ impl DataPlane {
     }
 
     pub fn set_lease_end(&mut self, ends_ns: u64) -> Result<()> {
-        self.programs()?.set_lease_end(ends_ns)
+        self.programs().map(|programs| programs.set_lease_end(ends_ns))
     }
 
     fn running(&self) -> Result<&Running> {

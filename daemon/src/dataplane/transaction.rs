@@ -137,8 +137,8 @@ impl DataPlane {
 
         let has_new_programs = !self.programs.as_ref().is_some_and(|programs| programs.spec.fits(&compiled.tables()));
         if has_new_programs {
-            let mut programs = Programs::new(&compiled.tables(), Some(&self.pins))?;
-            programs.set_lease_end(self.programs.as_ref().map_or(0, Programs::lease_ends_ns))?;
+            let programs = Programs::new(&compiled.tables(), Some(&self.pins))?;
+            programs.set_lease_end(self.programs.as_ref().map_or(0, Programs::lease_ends_ns));
             savepoint.programs = self.programs.replace(programs);
         }
         let maps = self.programs()?.maps.clone();
@@ -203,7 +203,7 @@ impl DataPlane {
         let programs = self.programs()?;
         if *has_new_programs {
             compiled.rules = with_clocks(&next.rules, inheritances, at_running_rates);
-            programs.write_generation(&compiled.tables())?.commit()?;
+            programs.write_generation(&compiled.tables())?.commit();
         }
         ProgramKind::ALL.into_iter().try_for_each(|kind| programs.install(kind))?;
         if *has_new_programs {
@@ -246,7 +246,7 @@ impl DataPlane {
                 lead_ns *= 2;
                 continue;
             }
-            pending.commit()?;
+            pending.commit();
             *clocks = new_clocks;
             // A change is done only when its rates hold. Besides, a profile has room for one change at a time.
             if has_new_rate {

@@ -38,7 +38,7 @@ pub fn write(pin: &Path, bytes: &[u8]) -> Result<()> {
     words[0] = bytes.len() as u64;
     bytemuck::cast_slice_mut(&mut words[1..])[..bytes.len()].copy_from_slice(bytes);
     let array = Array::<_, u64>::create(words.len() as u32, BPF_F_MMAPABLE)?;
-    Mapped::new(array.map())?.write(0, &words);
+    Mapped::new(array.map())?.as_mut_slice()[..words.len()].copy_from_slice(&words);
     replace(pin, |draft| Ok(array.map().pin(draft)?))
 }
 

@@ -3,7 +3,7 @@
 use std::{io, ops::Deref, os::fd::AsFd, ptr, slice};
 
 use aya::maps::MapData;
-use bytemuck::{NoUninit, Zeroable};
+use bytemuck::Zeroable;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 /// `T` is either never written by a program, or made of [`Word`](sluis_core::word::Word)s.
@@ -37,14 +37,10 @@ impl<T: Zeroable> Mapped<T> {
         Ok(Self { start: start.cast(), length })
     }
 
-    /// Overwrites the elements from `first` on.
-    pub fn write(self, first: u32, values: &[T])
-    where
-        T: NoUninit,
-    {
-        assert!(first as usize + values.len() <= self.length, "the values fit the map");
-        // SAFETY: the range lies in the mapping. `self` is taken by value, so no reference to it lives here.
-        unsafe { self.start.add(first as usize).copy_from_nonoverlapping(values.as_ptr(), values.len()) };
+    /// For a map that no program writes.
+    pub fn as_mut_slice(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        unsafe { slice::from_raw_parts_mut(self.start, self.length) }
     }
 }
 

@@ -3,18 +3,12 @@
 //! Verifying a program takes far longer than the rest of a change. So a policy that [fits](ProgramSpec::fits)
 //! the loaded programs only gets a new *generation* of tables, which one write to the kernel puts in force.
 
-use std::{
-    path::Path,
-    sync::{
-        Arc,
-        atomic::{Ordering, fence},
-    },
-};
+use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned,
-    maps::{Array, Map, MapData, ProgramArray},
+    maps::{Map, MapData, ProgramArray},
     programs::Program,
 };
 use bytemuck::{NoUninit, Zeroable};
@@ -34,10 +28,6 @@ use super::{
 };
 
 pub(super) static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sluis.bpf.o"));
-
-const LIVE_SECTION: &str = ".data.live";
-/// [`Live`], as plain numbers.
-type LiveWords = [u64; size_of::<Live>() / 8];
 
 struct TableShape {
     map: &'static str,
@@ -176,8 +166,7 @@ pub struct Programs {
     words_in_force: Option<[Arc<[u64]>; WordTable::COUNT]>,
     /// The first is 0.
     next_generation: u64,
-    lease_ends_ns: u64,
-    virtual_time_ns: u64,
+    live: Mapped<Live>,
     /// Those that the dispatchers jump to.
     pub installed: Vec<ProgramKind>,
 }
@@ -200,8 +189,8 @@ pub struct GenerationId {
 impl GenerationId {
     /// Whether it has ever been in force. Its programs go only when those of a later one have taken over.
     pub fn was_committed(self) -> bool {
-        let read = || Array::<_, LiveWords>::try_from(Map::Array(MapData::from_id(self.map_id)?))?.get(&0, 0);
-        read().map_or(true, |[number, ..]| number >= self.number)
+        let live = MapData::from_id(self.map_id).ok().and_then(|map| Mapped::<Live>::new(&map).ok());
+        live.is_none_or(|live| live[0].generation.get() >= self.number)
     }
 }
 
@@ -217,17 +206,16 @@ impl Programs {
         let ebpf = loader.load(OBJECT).context("the kernel refuses the BPF maps")?;
         let mut programs = Self {
             maps: Arc::new(StateMaps::new(&ebpf, pins)?),
+            live: Mapped::new(array(&ebpf, "LIVE")?)?,
             ebpf,
             spec,
             roots_banks: Banks::new(ROOTS_BANKS, 1),
             banks: std::array::from_fn(|table| Banks::new(TABLES[table].banks, spec.capacities[table])),
             words_in_force: None,
             next_generation: 0,
-            lease_ends_ns: 0,
-            virtual_time_ns: 0,
             installed: Vec::new(),
         };
-        programs.write_generation(tables)?.commit()?;
+        programs.write_generation(tables)?.commit();
         Ok(programs)
     }
 
@@ -249,36 +237,29 @@ impl Programs {
         };
         moved.extend([HOOKS, RULES, CLASSES]);
         let bank = self.roots_banks.next_start();
-        Mapped::new(self.table("ROOTS")?)?.write(bank, &[Roots { starts, bank: bank as u16, ..*tables.roots }]);
+        self.live.as_mut_slice()[0].roots[bank as usize] = Roots { starts, bank: bank as u16, ..*tables.roots };
         Ok(PendingGeneration { programs: self, words: tables.words.clone(), moved })
     }
 
     /// Into the next bank. Returns where that starts.
     fn write<T: NoUninit + Zeroable>(&self, table: usize, values: &[T]) -> Result<u32> {
         let start = self.banks[table].next_start();
-        Mapped::new(self.table(TABLES[table].map)?)?.write(start, values);
+        let mut mapped = Mapped::new(array(&self.ebpf, TABLES[table].map)?)?;
+        mapped.as_mut_slice()[start as usize..][..values.len()].copy_from_slice(values);
         Ok(start)
     }
 
     pub fn lease_ends_ns(&self) -> u64 {
-        self.lease_ends_ns
+        self.live[0].lease_ends_ns.get()
     }
 
-    pub fn set_lease_end(&mut self, ends_ns: u64) -> Result<()> {
-        self.lease_ends_ns = ends_ns;
-        self.write_live(self.next_generation - 1)
+    pub fn set_lease_end(&self, ends_ns: u64) {
+        self.live[0].lease_ends_ns.set(ends_ns);
     }
 
     /// For programs that were compiled with a virtual clock.
-    pub fn set_virtual_time(&mut self, now_ns: u64) -> Result<()> {
-        self.virtual_time_ns = now_ns;
-        self.write_live(self.next_generation - 1)
-    }
-
-    fn write_live(&mut self, generation: u64) -> Result<()> {
-        let words: LiveWords = [generation, self.lease_ends_ns, self.virtual_time_ns];
-        let live = self.ebpf.map_mut(LIVE_SECTION).context("no live section")?;
-        Ok(Array::<_, LiveWords>::try_from(live)?.set(0, words, 0)?)
+    pub fn set_virtual_time(&self, now_ns: u64) {
+        self.live[0].virtual_time_ns.set(now_ns);
     }
 
     /// Verifies and loads the program, unless that has been done.
@@ -315,18 +296,11 @@ impl Programs {
     pub fn install_again(&mut self) -> Result<()> {
         std::mem::take(&mut self.installed).into_iter().try_for_each(|kind| self.install(kind))
     }
-
-    fn table(&self, name: &str) -> Result<&MapData> {
-        match self.ebpf.map(name) {
-            Some(Map::Array(map)) => Ok(map),
-            _ => bail!("no map {name}"),
-        }
-    }
 }
 
 impl PendingGeneration<'_> {
     pub fn id(&self) -> Result<GenerationId> {
-        let map_id = self.programs.table(LIVE_SECTION)?.info()?.id();
+        let map_id = array(&self.programs.ebpf, "LIVE")?.info()?.id();
         Ok(GenerationId { map_id, number: self.programs.next_generation })
     }
 
@@ -335,10 +309,9 @@ impl PendingGeneration<'_> {
     }
 
     /// Every packet that starts from now on sees the new tables.
-    pub fn commit(self) -> Result<()> {
+    pub fn commit(self) {
         let Self { programs, words, moved } = self;
-        fence(Ordering::SeqCst);
-        programs.write_live(programs.next_generation)?;
+        programs.live[0].generation.set(programs.next_generation);
 
         let maps = programs.maps.clone();
         let is_first = programs.words_in_force.is_none();
@@ -349,7 +322,6 @@ impl PendingGeneration<'_> {
         }
         programs.words_in_force = Some(words);
         programs.next_generation += 1;
-        Ok(())
     }
 }
 
@@ -371,6 +343,13 @@ pub(super) fn loader<'a>(features: &'a Features, pins: Option<&Path>, counters: 
     loader.override_global("FEATURES", bytemuck::bytes_of(features), true);
     state_maps::configure(&mut loader, pins, counters);
     loader
+}
+
+fn array<'e>(ebpf: &'e Ebpf, name: &str) -> Result<&'e MapData> {
+    match ebpf.map(name) {
+        Some(Map::Array(map)) => Ok(map),
+        _ => bail!("no map {name}"),
+    }
 }
 
 pub(super) fn load_named(ebpf: &mut Ebpf, name: &str) -> Result<()> {

@@ -39,13 +39,9 @@ type AccountPage = Array<[u64; size_of::<Account>() / 8], { ACCOUNTS_PER_PAGE as
 #[unsafe(no_mangle)]
 static mut FEATURES: Features = bytemuck::zeroed();
 
-#[unsafe(link_section = ".data.live")]
-#[unsafe(no_mangle)]
-static LIVE: Live = bytemuck::zeroed();
-
 // The tables of a policy. The daemon writes a bank only while no packet can reach it.
 #[btf_map]
-static ROOTS: Array<Roots, { ROOTS_BANKS as usize }, MAPPED> = Array::new();
+static LIVE: Array<Live, 1, MAPPED> = Array::new();
 #[btf_map]
 static HOOKS: Array<HookParams, SIZED_AT_LOAD, MAPPED> = Array::new();
 #[btf_map]
@@ -108,12 +104,13 @@ pub struct Maps<const IS_FLAT: bool = false, const IS_INLINED: bool = false> {
 impl<const IS_FLAT: bool, const IS_INLINED: bool> Maps<IS_FLAT, IS_INLINED> {
     #[inline(always)]
     pub fn in_force() -> Result<Self> {
-        Self::of_bank(LIVE.generation.get() as u32 % ROOTS_BANKS)
+        let live = LIVE.get(0).ok_or(Error::MissingRoots)?;
+        Ok(Self { roots: &live.roots[(live.generation.get() % u64::from(ROOTS_BANKS)) as usize] })
     }
 
     #[inline(always)]
     pub fn of_bank(bank: u32) -> Result<Self> {
-        Ok(Self { roots: ROOTS.get(bank).ok_or(Error::MissingRoots)? })
+        Ok(Self { roots: &LIVE.get(0).ok_or(Error::MissingRoots)?.roots[(bank % ROOTS_BANKS) as usize] })
     }
 }
 
@@ -234,7 +231,7 @@ impl<const IS_FLAT: bool, const IS_INLINED: bool> Tables for Maps<IS_FLAT, IS_IN
     #[inline(always)]
     fn now_ns(&self) -> u64 {
         if features().has_virtual_clock {
-            return LIVE.virtual_time_ns.get();
+            return LIVE.get(0).map_or(0, |live| live.virtual_time_ns.get());
         }
         // SAFETY: the helper takes no arguments and is open to every program type.
         unsafe { bpf_ktime_get_ns() }
@@ -242,7 +239,7 @@ impl<const IS_FLAT: bool, const IS_INLINED: bool> Tables for Maps<IS_FLAT, IS_IN
 
     #[inline(always)]
     fn lease_ends_ns(&self) -> u64 {
-        LIVE.lease_ends_ns.get()
+        LIVE.get(0).map_or(0, |live| live.lease_ends_ns.get())
     }
 }
 

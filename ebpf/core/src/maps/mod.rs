@@ -20,7 +20,7 @@ use self::{
     counters::{RuleCounters, Totals},
     features::Features,
     hook::HookParams,
-    roots::{MAX_RULES, Roots, WordTable},
+    roots::{MAX_RULES, ROOTS_BANKS, Roots, WordTable},
     rule::{Rule, RuleState},
     shaper::ShaperFlow,
     subscriber::{Account, SubscriberClass},
@@ -63,15 +63,17 @@ pub trait Tables: Sized {
     fn lease_ends_ns(&self) -> u64;
 }
 
-/// The three words that change while a program runs.
-#[derive(Debug, Default, Zeroable)]
+/// Where every packet starts. It is one element of one map, so that a packet finds it all in one page.
+#[derive(Debug, Zeroable)]
 #[repr(C)]
 pub struct Live {
-    /// Its remainder by [`ROOTS_BANKS`](roots::ROOTS_BANKS) is the bank of the [`Roots`] in force.
+    /// Its remainder by [`ROOTS_BANKS`] is the bank of the roots in force.
     pub generation: Word,
     pub lease_ends_ns: Word,
     /// See [`Features::has_virtual_clock`].
     pub virtual_time_ns: Word,
+    pub rest_of_cache_line: [u64; 5],
+    pub roots: [Roots; ROOTS_BANKS as usize],
 }
 
 /// The places in the program array of TC. That of XDP has only one.

@@ -16,11 +16,9 @@ pub struct HookParams {
     pub rows: [u32; 3],
     /// Its first rule if that has no `match`, and else [`NO_RULE`].
     pub catch_all: u32,
-    pub stacking: Stacking,
     /// XDP on a bond runs on the members, and is told their index and not this one.
     pub ifindex: u32,
     pub mtu_bytes: u32,
-    pub queue: Queue,
     pub has_ethernet_header: bool,
     pub faces_subscribers: bool,
     /// While an ingress moves between TC and XDP it has a program at each, and only one may charge a packet.
@@ -28,6 +26,9 @@ pub struct HookParams {
     pub skips_xdp: bool,
     pub direction: Direction,
     pub padding: [u8; 3],
+    // These come last, so that the fast path reads only one cache line.
+    pub stacking: Stacking,
+    pub queue: Queue,
 }
 
 /// The `skb->priority` that leads a shaped packet to the fq of an interface. No TOS value maps to it,

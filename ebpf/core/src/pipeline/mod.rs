@@ -63,7 +63,8 @@ pub fn decide(
 
 /// A short cut through [`decide`], for a [flat](crate::maps::features::Features::is_flat) policy with no ACL and a
 /// [plain](crate::packet::parse::parse_plain) packet that is no aggregate. The compiler can then remove all that
-/// such a packet cannot need. On `None` it has done nothing.
+/// such a packet cannot need. On `None` it has charged nothing, and [`decide`] must take the packet. That also
+/// names an error, which here would cost every packet some time.
 #[inline(always)]
 pub fn decide_fast_path(tables: &impl Stages, frame: &mut impl Frame, direction: Direction) -> Option<Verdict> {
     let mut context = new_context(tables, direction);
@@ -85,7 +86,7 @@ pub fn decide_fast_path(tables: &impl Stages, frame: &mut impl Frame, direction:
     } else {
         return None;
     };
-    Some(outcome.unwrap_or_else(|error| fail(tables, error, Size::of_single_frame(frame))))
+    outcome.ok()
 }
 
 #[inline(always)]

@@ -58,6 +58,7 @@ fn a_packet_whose_account_is_missing_counts_as_a_failed_lookup_and_not_as_unmatc
         twin.host.accounts.clear();
         twin.kernel = Programs::new(&twin.host.compiled.tables(), None).unwrap();
         twin.kernel.load(program).unwrap();
+        twin.kernel.install(program).unwrap();
         assert_eq!(
             ["10.0.0.1", "10.0.0.2"].map(|src| twin.burst(&Ip::udp(src, "10.9.9.9", 9, 9, 1000).frame(), 5)),
             [5, 5]

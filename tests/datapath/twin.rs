@@ -85,6 +85,7 @@ impl Twin {
             kernel.maps.add_account_pages(0..1).unwrap();
         }
         kernel.load(program).unwrap();
+        kernel.install(program).unwrap();
         Self { host, kernel, program, now_ns: 0 }
     }
 

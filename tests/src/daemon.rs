@@ -86,7 +86,7 @@ impl Instance {
         )
     }
 
-    /// The ids of the programs that the dispatchers jump to.
+    /// The ids of the programs behind the dispatchers.
     pub fn installed_programs(&self) -> Vec<u32> {
         let ids_in = |pin: &str| {
             let array = MapData::from_pin(self.state_dir().join("bpf").join(pin)).ok()?;

@@ -57,7 +57,7 @@ fn only_a_new_structure_loads_a_program_and_nothing_touches_a_hook() {
     };
     let mut sluis = Instance::running(&network.receiver.namespace, &policy("match = { dst-port = 1 }; cir = '1gbit'"));
     let (hooks, programs) = (on_hooks(&sluis), sluis.installed_programs());
-    assert_eq!((hooks.len(), programs.len()), (2, 2));
+    assert_eq!((hooks.len(), programs.len()), (2, 4));
 
     // More changes than there are banks.
     for command in ["set in --cir 2gbit", "disable in", "enable in", "allow 10.7.7.7", "block 10.0.1.1 --for 1h"] {

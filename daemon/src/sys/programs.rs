@@ -90,14 +90,17 @@ impl ProgramKind {
         }
     }
 
-    /// The program array and the place in it that its dispatcher jumps to.
-    fn slot(self) -> (&'static str, u32) {
+    fn program_array(self) -> &'static str {
+        if self == Self::Xdp { "XDP_PROGRAMS" } else { "TC_PROGRAMS" }
+    }
+
+    /// Where its dispatcher jumps to, and where its flat program does.
+    fn tail_calls(self) -> (TailCall, Option<TailCall>) {
         match self {
-            Self::TcIngress => ("TC_PROGRAMS", TailCall::Ingress as u32),
-            Self::TcEgress => ("TC_PROGRAMS", TailCall::Egress as u32),
-            Self::DetourEntry => ("TC_PROGRAMS", TailCall::DetourEntry as u32),
-            Self::DetourExit => ("TC_PROGRAMS", TailCall::DetourExit as u32),
-            Self::Xdp => ("XDP_PROGRAMS", 0),
+            Self::TcIngress | Self::Xdp => (TailCall::Ingress, Some(TailCall::StagedIngress)),
+            Self::TcEgress => (TailCall::Egress, Some(TailCall::StagedEgress)),
+            Self::DetourEntry => (TailCall::DetourEntry, None),
+            Self::DetourExit => (TailCall::DetourExit, None),
         }
     }
 }
@@ -262,20 +265,22 @@ impl Programs {
         self.live[0].virtual_time_ns.set(now_ns);
     }
 
-    /// Verifies and loads the program, unless that has been done.
+    /// Verifies and loads the programs of that kind, unless that has been done.
     pub fn load(&mut self, kind: ProgramKind) -> Result<()> {
         if self.program(kind).is_some() {
             return Ok(());
         }
-        if let Some(name) = kind.flat_name().filter(|_| self.spec.features.is_flat()) {
-            // An old verifier may find the flat one too complex. The other decides the same.
-            let Err(error) = load_named(&mut self.ebpf, name) else { return Ok(()) };
+        load_named(&mut self.ebpf, kind.name())?;
+        // An old verifier may find the flat one too complex. The staged one decides the same.
+        if let Some(name) = kind.flat_name().filter(|_| self.spec.features.is_flat())
+            && let Err(error) = load_named(&mut self.ebpf, name)
+        {
             log::debug!("using the slower program: {error:#}");
         }
-        load_named(&mut self.ebpf, kind.name())
+        Ok(())
     }
 
-    /// `None` unless it is loaded.
+    /// The one that a packet meets first; `None` unless it is loaded.
     pub fn program(&self, kind: ProgramKind) -> Option<&Program> {
         let names = kind.flat_name().into_iter().chain([kind.name()]);
         names.filter_map(|name| self.ebpf.program(name)).find(|program| program.fd().is_ok())
@@ -284,10 +289,13 @@ impl Programs {
     /// Makes the dispatcher of that kind jump to our program, if that is loaded. Each packet meets the old or the new.
     pub fn install(&mut self, kind: ProgramKind) -> Result<()> {
         let Some(program) = self.program(kind).filter(|_| !self.installed.contains(&kind)) else { return Ok(()) };
-        let program = program.fd()?.try_clone()?;
-        let (array, slot) = kind.slot();
-        let mut array = ProgramArray::try_from(self.ebpf.map_mut(array).context("no program array")?)?;
-        array.set(slot, &program, 0).context("cannot install a program")?;
+        let staged = self.ebpf.program(kind.name()).context("no such program")?;
+        let (first, staged) = (program.fd()?.try_clone()?, staged.fd()?.try_clone()?);
+        let mut array = ProgramArray::try_from(self.ebpf.map_mut(kind.program_array()).context("no program array")?)?;
+        let (from_dispatcher, from_flat) = kind.tail_calls();
+        for (slot, program) in from_flat.map(|slot| (slot, &staged)).into_iter().chain([(from_dispatcher, &first)]) {
+            array.set(slot as u32, program, 0).context("cannot install a program")?;
+        }
         self.installed.push(kind);
         Ok(())
     }
@@ -329,11 +337,12 @@ impl PendingGeneration<'_> {
 /// packets that wait in it.
 pub fn uninstall(pins: &Path, kept: &[ProgramKind]) {
     for kind in ProgramKind::ALL.into_iter().filter(|kind| !kind.is_of_detour() && !kept.contains(kind)) {
-        let (array, slot) = kind.slot();
-        let clear =
-            || ProgramArray::try_from(Map::ProgramArray(MapData::from_pin(pins.join(array))?))?.clear_index(&slot);
-        // It fails only if no program is there.
-        let _ = clear();
+        let open = || ProgramArray::try_from(Map::ProgramArray(MapData::from_pin(pins.join(kind.program_array()))?));
+        let (from_dispatcher, from_flat) = kind.tail_calls();
+        for slot in [from_dispatcher].into_iter().chain(from_flat) {
+            // It fails only if no program is there.
+            let _ = open().and_then(|mut array| array.clear_index(&(slot as u32)));
+        }
     }
 }
 

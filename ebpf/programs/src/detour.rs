@@ -162,7 +162,12 @@ pub fn sluis_leave_detour(context: TcContext) -> i32 {
 #[inline(always)]
 pub fn is_back(skb: &Skb) -> bool {
     // SAFETY: the context of an `Skb` is the program's.
-    field!(skb, tc_index) & ON_DETOUR != 0 && unsafe { sluis_take_back(skb.as_ptr()) } != 0
+    may_be_back(skb) && unsafe { sluis_take_back(skb.as_ptr()) } != 0
+}
+
+#[inline(always)]
+pub fn may_be_back(skb: &Skb) -> bool {
+    field!(skb, tc_index) & ON_DETOUR != 0
 }
 
 /// `tc_index` proves nothing, since a container can set it. The note does, but the filter of a packet

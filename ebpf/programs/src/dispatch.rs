@@ -12,7 +12,7 @@ use sluis_core::maps::TailCall;
 #[btf_map]
 static TC_PROGRAMS: ProgramArray<{ TailCall::COUNT }> = ProgramArray::new();
 #[btf_map]
-static XDP_PROGRAMS: ProgramArray<1> = ProgramArray::new();
+static XDP_PROGRAMS: ProgramArray<{ TailCall::COUNT }> = ProgramArray::new();
 
 #[classifier]
 #[inline(always)]
@@ -41,9 +41,7 @@ pub fn sluis_exit(context: TcContext) -> i32 {
 #[xdp(frags)]
 #[inline(always)]
 pub fn sluis_xdp(context: XdpContext) -> u32 {
-    // SAFETY: as in `dispatch`.
-    unsafe { XDP_PROGRAMS.tail_call(&context, 0) };
-    XDP_PASS
+    dispatch_xdp(&context, TailCall::Ingress)
 }
 
 /// Holds a place on a TCX hook while our program moves to its front.
@@ -54,8 +52,15 @@ pub fn sluis_idle(_context: TcContext) -> i32 {
 
 /// With a constant slot, the kernel makes the call a direct jump.
 #[inline(always)]
-fn dispatch(context: &TcContext, slot: TailCall) -> i32 {
+pub fn dispatch(context: &TcContext, slot: TailCall) -> i32 {
     // SAFETY: the context is this program's own, and nothing is left to drop if the call does not return.
     unsafe { TC_PROGRAMS.tail_call(context, slot as u32) };
     TC_ACT_UNSPEC
+}
+
+#[inline(always)]
+pub fn dispatch_xdp(context: &XdpContext, slot: TailCall) -> u32 {
+    // SAFETY: as in `dispatch`.
+    unsafe { XDP_PROGRAMS.tail_call(context, slot as u32) };
+    XDP_PASS
 }

@@ -96,12 +96,12 @@ pub struct Origin {
 }
 
 /// One generation of the tables. `IS_FLAT` rules out what a [flat](Features::is_flat) policy lacks, and
-/// `IS_INLINED` inlines the stages that it has.
-pub struct Maps<const IS_FLAT: bool = false, const IS_INLINED: bool = false> {
+/// inlines the stages that it has.
+pub struct Maps<const IS_FLAT: bool> {
     roots: &'static Roots,
 }
 
-impl<const IS_FLAT: bool, const IS_INLINED: bool> Maps<IS_FLAT, IS_INLINED> {
+impl<const IS_FLAT: bool> Maps<IS_FLAT> {
     #[inline(always)]
     pub fn in_force() -> Result<Self> {
         let live = LIVE.get(0).ok_or(Error::MissingRoots)?;
@@ -136,7 +136,7 @@ impl<'t> Blocks<'t> for FlowBlocks {
     }
 }
 
-impl<const IS_FLAT: bool, const IS_INLINED: bool> Tables for Maps<IS_FLAT, IS_INLINED> {
+impl<const IS_FLAT: bool> Tables for Maps<IS_FLAT> {
     #[inline(always)]
     fn features(&self) -> Features {
         if IS_FLAT { features().flattened() } else { features() }

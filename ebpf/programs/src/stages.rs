@@ -48,8 +48,8 @@ macro_rules! global_functions {
             }
         )*
 
-        impl<const IS_FLAT: bool, const IS_INLINED: bool> Stages for Maps<IS_FLAT, IS_INLINED> {
-            const INLINES_POLICING: bool = IS_INLINED;
+        impl<const IS_FLAT: bool> Stages for Maps<IS_FLAT> {
+            const INLINES_POLICING: bool = IS_FLAT;
 
             #[inline(always)]
             fn call(&self, stage: Stage, context: &mut PacketContext) -> Result<bool> {
@@ -90,7 +90,7 @@ unsafe fn run(stage: Stage, context: *mut PacketContext) -> Result<bool> {
     }
     // SAFETY: the caller vouches for the pointer.
     let context = unsafe { context.as_mut() }.ok_or(Error::MissingContext)?;
-    stage.run(&<Maps>::of_bank(context.bank.into())?, context)
+    stage.run(&Maps::<false>::of_bank(context.bank.into())?, context)
 }
 
 #[inline(always)]
@@ -102,27 +102,17 @@ fn decode(result: u32) -> Result<bool> {
     Err(Error::from_integer(result - FIRST_ERROR).unwrap_or(Error::MissingContext))
 }
 
-/// For any policy.
+/// For a [flat](sluis_core::maps::features::Features::is_flat) policy. `None` leaves the packet to [`decide_staged`].
+/// That is in a program of its own, so that this code lies close together.
+#[inline(always)]
+pub fn decide_flat(frame: &mut impl Frame, direction: Direction) -> Option<Verdict> {
+    pipeline::decide_fast_path(&Maps::<true>::in_force().ok()?, frame, direction)
+}
+
+/// For any policy and any packet.
 #[inline(always)]
 pub fn decide_staged(frame: &mut impl Frame, direction: Direction) -> Verdict {
-    decide::<false>(frame, direction)
-}
-
-/// For a [flat](sluis_core::maps::features::Features::is_flat) policy.
-#[inline(always)]
-pub fn decide_flat(frame: &mut impl Frame, direction: Direction) -> Verdict {
-    if let Ok(maps) = Maps::<true, true>::in_force()
-        && let Some(verdict) = pipeline::decide_fast_path(&maps, frame, direction)
-    {
-        return verdict;
-    }
-    cold_path();
-    decide::<true>(frame, direction)
-}
-
-#[inline(always)]
-fn decide<const IS_FLAT: bool>(frame: &mut impl Frame, direction: Direction) -> Verdict {
-    let maps = match Maps::<IS_FLAT, false>::in_force() {
+    let maps = match Maps::<false>::in_force() {
         Ok(maps) => maps,
         Err(error) => return pass_unlimited(error, frame),
     };

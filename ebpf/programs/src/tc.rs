@@ -1,4 +1,4 @@
-//! A policy's programs at TC, for TCX and clsact alike. [`dispatch`](crate::dispatch) jumps to them.
+//! A policy's programs at TC, for TCX and clsact alike. A [dispatcher](crate::dispatch) jumps to them.
 //!
 //! aya wraps each program in a function. Unless it is inlined there, every packet pays for a call.
 
@@ -7,10 +7,12 @@ use aya_ebpf::{
     macros::classifier,
     programs::TcContext,
 };
-use sluis_core::{packet::Direction, pipeline::Verdict};
+use sluis_core::{maps::TailCall, packet::Direction, pipeline::Verdict};
 
 use crate::{
-    detour, edt,
+    detour,
+    dispatch::dispatch,
+    edt,
     skb::Skb,
     stages::{decide_flat, decide_staged},
 };
@@ -36,17 +38,22 @@ pub fn sluis_staged_out(context: TcContext) -> i32 {
 #[inline(always)]
 pub fn sluis_flat_in(context: TcContext) -> i32 {
     let mut skb = Skb::of(&context);
-    if detour::is_back(&skb) {
-        return TC_ACT_UNSPEC;
+    if !detour::may_be_back(&skb)
+        && let Some(verdict) = decide_flat(&mut skb, Direction::Ingress)
+    {
+        return carry_out(verdict, skb, Direction::Ingress);
     }
-    carry_out(decide_flat(&mut skb, Direction::Ingress), skb, Direction::Ingress)
+    dispatch(&context, TailCall::StagedIngress)
 }
 
 #[classifier]
 #[inline(always)]
 pub fn sluis_flat_out(context: TcContext) -> i32 {
     let mut skb = Skb::of(&context);
-    carry_out(decide_flat(&mut skb, Direction::Egress), skb, Direction::Egress)
+    match decide_flat(&mut skb, Direction::Egress) {
+        Some(verdict) => carry_out(verdict, skb, Direction::Egress),
+        None => dispatch(&context, TailCall::StagedEgress),
+    }
 }
 
 #[inline(always)]

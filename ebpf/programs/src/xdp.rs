@@ -12,6 +12,7 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 use sluis_core::{
+    maps::TailCall,
     packet::{
         Direction, Packet,
         frame::{Bytes, Frame},
@@ -22,6 +23,7 @@ use sluis_core::{
 };
 
 use crate::{
+    dispatch::dispatch_xdp,
     linear::LinearPart,
     stages::{decide_flat, decide_staged},
 };
@@ -35,7 +37,11 @@ pub fn sluis_staged_xdp(context: XdpContext) -> u32 {
 #[xdp(frags)]
 #[inline(always)]
 pub fn sluis_flat_xdp(context: XdpContext) -> u32 {
-    action_for(decide_flat(&mut Buffer(context), Direction::Ingress))
+    let mut buffer = Buffer(context);
+    match decide_flat(&mut buffer, Direction::Ingress) {
+        Some(verdict) => action_for(verdict),
+        None => dispatch_xdp(&buffer.0, TailCall::StagedIngress),
+    }
 }
 
 #[inline(always)]

@@ -76,7 +76,7 @@ pub struct Live {
     pub roots: [Roots; ROOTS_BANKS as usize],
 }
 
-/// The places in the program array of TC. That of XDP has only one.
+/// The places in the program arrays. That of XDP uses only those of the ingress.
 #[derive(Clone, Copy)]
 #[repr(u32)]
 pub enum TailCall {
@@ -84,8 +84,11 @@ pub enum TailCall {
     Egress,
     DetourEntry,
     DetourExit,
+    /// A flat program hands the packets that are not for its fast path to these.
+    StagedIngress,
+    StagedEgress,
 }
 
 impl TailCall {
-    pub const COUNT: usize = 4;
+    pub const COUNT: usize = 6;
 }

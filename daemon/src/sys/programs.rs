@@ -51,6 +51,9 @@ const HOOKS: usize = WordTable::COUNT;
 const RULES: usize = HOOKS + 1;
 const CLASSES: usize = RULES + 1;
 
+/// In entries. `sluis set` on a subscriber takes two.
+const ROOM_FOR_OWN_PLANS: u32 = 128;
+
 /// A table that has shrunk to less than this part of its room gives the memory back.
 const MOST_WASTE: u32 = 8;
 
@@ -140,10 +143,13 @@ pub struct ProgramSpec {
 impl ProgramSpec {
     /// With room to grow.
     fn of(tables: &TableSet, pins: Option<&Path>) -> Self {
-        let lengths = tables.lengths();
+        let spare = if tables.features.has_subscribers { ROOM_FOR_OWN_PLANS } else { 0 };
+        let mut lengths = tables.lengths();
+        lengths[RULES] += spare as usize;
+        lengths[CLASSES] += spare as usize;
         let capacities =
             std::array::from_fn(|table| (lengths[table] / 4 * 5 + 4).max(TABLES[table].least_capacity) as u32);
-        let counters = state_maps::counters_capacity(tables.counters_needed(), pins);
+        let counters = state_maps::counters_capacity(tables.counters_needed() + spare, pins);
         Self { features: tables.features, capacities, counters }
     }
 

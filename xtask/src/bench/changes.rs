@@ -70,7 +70,7 @@ fn beside_a_million_subscribers(exceed: &str, row: Row) {
     for _ in 0..3 {
         nodes.push(fleet.start_node(1, KEYS, ""));
         wait_for_leases(&nodes);
-        nodes.pop();
+        nodes.pop().unwrap().stop_with(Signal::TERM);
         wait_for_leases(&nodes);
     }
     let log = nodes[0].daemon().output();

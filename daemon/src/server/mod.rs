@@ -40,6 +40,7 @@ pub use self::{startup::Start, subscribers::saved_statement};
 use crate::{
     api::{apply::ApplyRequest, status::FaultKind},
     dataplane::{DataPlane, accounts::Accounts},
+    policy::Policy,
     store::{
         Store,
         formats::{Origin, PolicyCopy, Unconfirmed},
@@ -90,15 +91,7 @@ pub async fn run(state_dir: &StateDir, start: Start) -> Result<()> {
     let (started, lock) =
         spawn_blocking(move || (Supervisor::start(own_store, &lock, start, endpoint, publisher), lock)).await?;
     let supervisor = started.inspect_err(|_| drop(remove_if_present(&state_dir.socket())))?;
-    let policy = &supervisor.snapshot()?.policy;
-    let (rules, subscribers) =
-        (print::counted(policy.rules.len(), "rule"), print::counted(policy.subscribers.list.len(), "subscriber"));
-    match store.faults.list().len() {
-        0 => log::info!("the policy is in force, with {rules} and {subscribers}"),
-        count => {
-            log::warn!("the policy is in force, with {rules}, {subscribers} and {}", print::counted(count, "fault"))
-        }
-    }
+    log_start(&supervisor.snapshot()?.policy, &store);
     tell_systemd(NotifyState::Ready);
     let (accounts, peers) = (supervisor.dataplane.accounts.clone(), supervisor.peers.subscribe());
     let cluster_session = supervisor.cluster_session.clone();
@@ -158,6 +151,17 @@ pub async fn run(state_dir: &StateDir, start: Start) -> Result<()> {
         bail!("the daemon has met a bug, and must be started again");
     }
     rolled_back
+}
+
+fn log_start(policy: &Policy, store: &Store) {
+    let (rules, subscribers) =
+        (print::counted(policy.rules.len(), "rule"), print::counted(policy.subscribers.list.len(), "subscriber"));
+    match store.faults.list().len() {
+        0 => log::info!("the policy is in force, with {rules} and {subscribers}"),
+        count => {
+            log::warn!("the policy is in force, with {rules}, {subscribers} and {}", print::counted(count, "fault"))
+        }
+    }
 }
 
 /// After a stop by hand, the next start is as good as a first one.

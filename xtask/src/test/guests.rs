@@ -30,9 +30,16 @@ const ALIKE_ON_EVERY_KERNEL: &[&str] = &[
     "shaping::",
     "stores::",
     "subscribers::",
+    "tcp::",
     "udp::status_shows",
-    "udp::twice_cir_delivers_bc_plus_cir_times_t_at_10",
+    "udp::twice_cir",
 ];
+
+/// Of these, the twin on fq stands for those that police or use HTB.
+const ONE_TWIN_SUFFICES: &[&str] = &["following::", "reacting::", "reload::", "restart::"];
+
+/// These need fq, but nothing of it that the tests of shaping do not try on both kernels.
+const ONLY_ON_THE_NEWER_FQ: &[&str] = &["groups::", "subscribers::"];
 
 /// These depend on more than the kind of hook: on netfilter, on qdiscs, or on kinds of device.
 const REPEATED_ON_EVERY_KERNEL: &[&str] = &["displaced::", "firewall::", "fq::", "qdiscs::limit_shapes", "stacked::"];
@@ -46,9 +53,14 @@ pub fn run(machine: &Machine, program: &Path, is_wire: bool, sluis: &Path, argum
     let has_hooks_of_host =
         matches!(machine.kernel(), Kernel::Linux6_12) && has_tcx(&uname().release().to_string_lossy());
     // Whoever names tests wants to see them run.
-    let repeats_all = arguments.thorough || !is_wire || !filters.is_empty();
-    names.retain(|name| {
-        ignored.contains(name) || (!is_native_only(name) && (repeats_all || is_repeated(name, has_hooks_of_host)))
+    let runs_all = arguments.thorough || !filters.is_empty();
+    let is_oldest = matches!(machine.kernel(), Kernel::Linux6_1);
+    names.retain(|name| match (ignored.contains(name), is_wire) {
+        (true, _) => runs_all || !(is_oldest && is_among(name, ONLY_ON_THE_NEWER_FQ)),
+        _ if is_native_only(name) => false,
+        (false, true) => runs_all || is_repeated(name, has_hooks_of_host),
+        // An older kernel and a newer one have run the same programs, so only the verifier is left to differ.
+        (false, false) => runs_all || !has_hooks_of_host || name.contains("the_verifier"),
     });
 
     let (clock, guests) = if is_wire { (Clock::Counted, COUNTED_GUESTS) } else { (Clock::Real, 1) };
@@ -67,8 +79,13 @@ fn is_native_only(name: &str) -> bool {
 }
 
 fn is_repeated(name: &str, has_hooks_of_host: bool) -> bool {
-    let is_among = |starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
-    is_among(REPEATED_ON_EVERY_KERNEL) || !(has_hooks_of_host || is_among(ALIKE_ON_EVERY_KERNEL))
+    let has_twin = is_among(name, ONE_TWIN_SUFFICES) && (name.ends_with("::police") || name.ends_with("::htb"));
+    is_among(name, REPEATED_ON_EVERY_KERNEL)
+        || !(has_hooks_of_host || has_twin || is_among(name, ALIKE_ON_EVERY_KERNEL))
+}
+
+fn is_among(name: &str, starts: &[&str]) -> bool {
+    starts.iter().any(|start| name.starts_with(start))
 }
 
 fn has_tcx(release: &str) -> bool {

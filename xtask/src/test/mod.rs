@@ -92,7 +92,7 @@ fn run_on(machine: Option<&Machine>, executables: &[Executable], sluis: &Path, a
             );
             if !arguments.thorough {
                 println!(
-                    "NOT RUN here: some tests that run natively, and half the cases of the longest. --thorough runs them."
+                    "NOT RUN here: some tests that run natively or on the other kernel, and half the cases of the longest. --thorough runs them."
                 );
             }
         }
